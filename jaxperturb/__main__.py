@@ -1,0 +1,3 @@
+from jaxperturb.cli.app import main
+
+main()

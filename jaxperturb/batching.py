@@ -1,0 +1,78 @@
+"""Cutting a batch into chunks of a few fixed sizes, and running them on every core."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxperturb.ops.devices import Capacity, compiler_options, device_of
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def powers_of_two(most: int) -> list[int]:
+    return [1 << exponent for exponent in range(most.bit_length())]
+
+
+def choose_chunk_size(count: int, capacity: Capacity) -> int:
+    """The power of two with which the lanes finish `count` images soonest, padding included."""
+
+    def duration(size: int) -> float:
+        return ceil_div(count, size * capacity.lanes) * (size + capacity.overhead)
+
+    return min(powers_of_two(capacity.batch), key=duration)
+
+
+def take_chunk(arrays: Any, start: int, size: int) -> Any:
+    """`size` rows of each NumPy array in a pytree, repeating the last row past the end."""
+    return jax.tree.map(lambda a: a.take(range(start, start + size), 0, mode="clip"), arrays)
+
+
+def join_chunks(chunks: Sequence[Any], count: int) -> Any:
+    """Undo `take_chunk`. This is NumPy's work, since JAX would compile for every new count."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chunks)
+
+
+def map_in_order(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """`map` on threads, running only a little ahead so that memory stays flat."""
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def compile_for(function: Any, *args: Any, **static: Any) -> Callable[..., Any]:
+    """Compile a jitted function in this thread, for others to call. JAX caches the result.
+
+    JAX's context managers (precision, default device) hold only in the thread that entered them.
+    """
+    return function.lower(*args, **static).compile(compiler_options(device_of(args)))
+
+
+def map_chunks(function: Any, shared: Any, arrays: Any, capacity: Capacity) -> Any:
+    """Apply the jitted `function(shared, chunk)` to all rows of `arrays`. Returns NumPy arrays."""
+    count = len(jax.tree.leaves(arrays)[0])
+    size = choose_chunk_size(count, capacity)
+    program = compile_for(function, shared, take_chunk(arrays, 0, size))
+
+    def run(start: int) -> Any:
+        return jax.device_get(program(shared, take_chunk(arrays, start, size)))
+
+    return join_chunks(list(map_in_order(run, range(0, count, size), capacity.lanes)), count)

@@ -1,0 +1,250 @@
+"""The Classifier: pixels in, logits out."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxperturb.batching import map_chunks
+from jaxperturb.checks import check_ids, check_image_shape, check_images, check_key
+from jaxperturb.graph import Graph
+from jaxperturb.graph.freeze import freeze
+from jaxperturb.ops.devices import Capacity, Footprint, capacity, device_of
+from jaxperturb.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class _Static:
+    """All of a Classifier but its weights."""
+
+    function: Callable[..., Array]
+    input_shape: tuple[int, ...] | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    stochastic: bool
+    class_names: tuple[str, ...] | None = None
+    preprocessing: Preprocessing = Preprocessing()
+
+
+def _per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> tuple[float, ...]:
+    numbers = tuple(float(value) for value in np.ravel(values))
+    if input_shape and len(numbers) not in (1, input_shape[2]):
+        raise ValueError(
+            f"{name} has {len(numbers)} values, but (H, W, C) = {tuple(input_shape)} has "
+            f"{input_shape[2]} channels."
+        )
+    if not np.isfinite(numbers).all() or (name == "std" and min(numbers) <= 0):
+        raise ValueError(f"{name} cannot be {numbers}.")
+    return numbers
+
+
+@jax.tree_util.register_pytree_node_class
+class Classifier:
+    """A pytree that maps (N, H, W, C) pixels in [0, 1] to (N, classes) logits.
+
+    Args:
+        function: `function(weights, x)` on a batch of normalised images, or `function(x)` if there
+            are no `weights`. Images must not affect each other.
+        weights: Any pytree of arrays.
+        input_shape: (H, W, C) of one image, if the function takes only one.
+        mean, std: `function` gets (pixels - mean) / std, with one value or one for each channel.
+        class_names: One name for each class.
+        preprocessing: How `load_images` fits photographs to `input_shape`.
+        stochastic: Whether `function` takes a random key as its last argument.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Array],
+        weights: Any = None,
+        *,
+        input_shape: Sequence[int] | None = None,
+        mean: ArrayLike | Sequence[float] = 0.0,
+        std: ArrayLike | Sequence[float] = 1.0,
+        class_names: Sequence[str] | None = None,
+        preprocessing: Preprocessing | None = None,
+        stochastic: bool = False,
+    ) -> None:
+        if hasattr(function, "state_dict"):
+            raise TypeError("Convert a PyTorch module with torch_bridge.convert.")
+        self.weights = weights
+        self._frozen_forms: dict[Hashable, tuple[list[Any], Classifier]] = {}
+        self._static = _Static(
+            function,
+            None if input_shape is None else tuple(input_shape),
+            _per_channel("mean", mean, input_shape),
+            _per_channel("std", std, input_shape),
+            stochastic,
+            None if class_names is None else tuple(map(str, class_names)),
+            preprocessing or Preprocessing(),
+        )
+        if self.class_names and input_shape and len(self.class_names) != self.class_count():
+            raise ValueError(
+                f"There are {len(self.class_names)} class names for {self.class_count()} classes."
+            )
+
+    def tree_flatten(self) -> tuple[tuple[Any], _Static]:
+        return (self.weights,), self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Classifier":
+        model = cls.__new__(cls)
+        model.weights, model._static, model._frozen_forms = children[0], static, {}
+        return model
+
+    @property
+    def function(self) -> Callable[..., Array]:
+        return self._static.function
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        return self._static.input_shape
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        return self._static.mean
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        return self._static.std
+
+    @property
+    def stochastic(self) -> bool:
+        return self._static.stochastic
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self._static.class_names
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self._static.preprocessing
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.function!r}, input_shape={self.input_shape})"
+
+    def class_count(self) -> int:
+        if isinstance(self.function, Graph):
+            return self.function.shapes[self.function.output][0]
+        if self.input_shape is None:
+            raise ValueError("Give the Classifier an input_shape.")
+        image = jax.ShapeDtypeStruct(self.input_shape, jnp.float32)
+        return jax.eval_shape(Classifier.apply, self, image, jax.random.key(0)).shape[0]
+
+    def apply(self, x: ArrayLike, key: Array | None = None) -> Array:
+        """The logits of (..., H, W, C) pixels: pure, for use under `jit`, `vmap` and `grad`.
+
+        A stochastic model needs `key`: one for the batch, or one for each image.
+        """
+        x = jnp.asarray(x)
+        check_image_shape(x.shape, self.input_shape)
+        batch = (x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x).reshape(
+            -1, *x.shape[-3:]
+        )
+        if (self.mean, self.std) != ((0,), (1,)):
+            mean, std = (
+                jnp.array(v, batch.dtype).reshape(1, 1, 1, -1) for v in (self.mean, self.std)
+            )
+            batch = (batch - mean) / std
+        logits = self._call_function(batch, key)
+        if getattr(logits, "ndim", None) != 2 or len(logits) != len(batch):
+            raise ValueError(
+                f"The model must return (N, classes) logits, but for {len(batch)} images it "
+                f"returns {jax.tree.map(jnp.shape, logits)}."
+            )
+        if logits.shape[1] == 1:
+            logits = jnp.pad(logits, ((0, 0), (1, 0)))  # softmax([0, z])[1] is sigmoid(z)
+        return logits.reshape(*x.shape[:-3], -1)
+
+    def _call_function(self, batch: Array, key: Array | None) -> Array:
+        weights = () if self.weights is None else (self.weights,)
+        if not self.stochastic:
+            return self.function(*weights, batch)
+        if key is None:
+            raise ValueError("The model is stochastic, so it needs a key.")
+        if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        if not key.shape:
+            return self.function(*weights, batch, key)
+        return jax.vmap(lambda x, k: self.function(*weights, x[None], k)[0])(batch, key.ravel())
+
+    def __call__(self, images: ArrayLike, *, key: Array | int = 0, ids: Any = None) -> Array:
+        """The logits of any number of images: checked, in chunks, and on the fast form.
+
+        Under `jit`, `vmap` or `grad` this is `apply`. `key` and `ids` matter to stochastic models.
+        """
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((self, images))):
+            return self.apply(images, None if isinstance(key, int) else key)
+        pixels = check_images(images, self.input_shape)
+        frozen = self.frozen(long_job=len(pixels) >= 4 * LONG_JOB)
+        rows = pixels, check_ids(ids, len(pixels))
+        logits = map_chunks(
+            _predict, (frozen, check_key(key)), rows, self.capacity(pixels.shape[1:])
+        )
+        return jax.device_put(logits)
+
+    def frozen(self, *, long_job: bool = True, layers: Sequence[str] = ()) -> "Classifier":
+        """The fast form, which drivers use by themselves. Derive it outside `jit`.
+
+        It has the same logits and input gradients, but no weight gradients or forward mode.
+        With `long_job` it takes kernels that are faster but compile more slowly.
+        """
+        leaves = jax.tree.leaves(self.weights)
+        options = long_job, tuple(layers)
+        source, frozen = self._frozen_forms.get(options, ([], None))
+        if frozen is None or list(map(id, source)) != list(map(id, leaves)):
+            function, weights, device = self.function, self.weights, device_of(leaves)
+            if isinstance(function, Graph):
+                function, weights = freeze(
+                    function, weights, device, long_job=long_job, layers=layers
+                )
+            # Without labels, fine-tuned copies of one network share their compiled programs.
+            static = replace(
+                self._static, function=function, class_names=None, preprocessing=Preprocessing()
+            )
+            frozen = Classifier.tree_unflatten(static, [jax.device_put(weights, device)])
+            self._frozen_forms[options] = leaves, frozen
+        return frozen
+
+    def capacity(self, image_shape: Sequence[int]) -> Capacity:
+        """How the model's device is best filled with images of this shape."""
+        leaves, structure = jax.tree.flatten(self)
+        if isinstance(self.function, Graph):
+            activations = 4 * sum(map(prod, self.function.shapes.values()))
+        else:
+            specs = tuple(jax.ShapeDtypeStruct(np.shape(w), jnp.result_type(w)) for w in leaves)
+            activations = _traced_activations(structure, specs, tuple(image_shape))
+        footprint = Footprint(sum(4 * np.size(leaf) for leaf in leaves), activations)
+        return capacity(device_of(leaves), footprint)
+
+
+# The passes through a network from which faster kernels repay their longer compilation.
+LONG_JOB = 64
+
+
+@lru_cache(maxsize=64)
+def _traced_activations(structure: Any, specs: tuple, image_shape: tuple[int, ...]) -> int:
+    """The bytes that one more image adds to what the backward pass keeps, and as much again."""
+
+    def kept(count: int) -> int:
+        residuals = jax.eval_shape(
+            lambda model, x: jax.vjp(lambda x: model.apply(x, jax.random.key(0)), x)[1],
+            structure.unflatten(specs),
+            jax.ShapeDtypeStruct((count, *image_shape), jnp.float32),
+        )
+        return sum(4 * leaf.size for leaf in jax.tree.leaves(residuals))
+
+    return 2 * (kept(2) - kept(1) + 4 * prod(image_shape))
+
+
+@jax.jit
+def _predict(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
+    (model, key), (images, ids) = shared, chunk
+    return model.apply(images, jax.vmap(jax.random.fold_in, (None, 0))(key, ids))

@@ -1,0 +1,103 @@
+"""`jaxperturb explain`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from jaxperturb.classifier import Classifier
+from jaxperturb.cli.common import FitOption, Inputs, Out, Overwrite, Run, Seed, class_argument
+from jaxperturb.cli.model_options import ModelOptions, with_model_options
+from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
+from jaxperturb.presets import resolve
+
+MethodChoice = StrEnum("MethodChoice", {name: name for name in EXPLAINERS})  # type: ignore[misc]
+
+
+def _shared(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Mask methods (defaults follow --preset)")
+
+
+def _only(method: str, text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel=f"Only --method {method}")
+
+
+def _mask_init(text: str) -> Any:
+    if text.lower().endswith(".npy"):
+        return np.load(Path(text), allow_pickle=False)
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def resolve_options(method: str, preset: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Every setting of the method. One that belongs to another method is refused, not ignored."""
+    presets = EXPLAINERS[method].presets
+    for name, value in given.items():
+        if value is not None and name not in presets["default"]:
+            raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method}.")
+    return {"preset": preset} | resolve(presets, preset, **given)
+
+
+def make_job(
+    model: Classifier,
+    source: ModelOptions,
+    method: str,
+    options: dict[str, Any],
+    target: str | None = None,
+    seed: int = 0,
+) -> ExplainJob:
+    settings = {"command": "explain", "method": method, "target": target, "seed": seed}
+    arguments = options | {"targets": class_argument(target), "key": seed}
+    if "mask_init" in options:
+        arguments["mask_init"] = _mask_init(options["mask_init"])
+    return ExplainJob(model, settings | options | {"model": source.describe()}, arguments)
+
+
+@with_model_options
+def explain(
+    source: ModelOptions,
+    inputs: Inputs,
+    method: Annotated[MethodChoice, typer.Option(help="How to explain.")] = MethodChoice(
+        "meaningful"
+    ),  # noqa: B008
+    target: Annotated[
+        str | None, typer.Option(help="A class index or name. By default the prediction.")
+    ] = None,
+    preset: Annotated[
+        str, typer.Option(help="default, published, or (meaningful) authors.")
+    ] = "default",
+    out: Out = None,
+    overwrite: Overwrite = False,
+    fit: FitOption = None,
+    seed: Seed = 0,
+    steps: Annotated[int | None, _shared("The number of updates.")] = None,
+    noise_samples: Annotated[int | None, _shared("Noise draws for each step.")] = None,
+    lr: Annotated[float | None, _shared("Adam's learning rate.")] = None,
+    l1: Annotated[float | None, _shared("The weight of the mask's size.")] = None,
+    tv: Annotated[float | None, _shared("The weight of the mask's roughness.")] = None,
+    mask_init: Annotated[str | None, _shared("ones, zeros, a number or a .npy file.")] = None,
+    game: Annotated[str | None, _shared("deletion or preservation.")] = None,
+    jitter: Annotated[int | None, _shared("Move the image by up to this many pixels.")] = None,
+    obfuscation: Annotated[str | None, _only("pixel-mask", "uniform, gaussian or zeros.")] = None,
+    maximize_label: Annotated[
+        bool | None, _only("pixel-mask", "Aim for probability 1, or for the image's own.")
+    ] = None,
+    tv_beta: Annotated[float | None, _only("meaningful", "The exponent of TV.")] = None,
+    noise_std: Annotated[float | None, _only("meaningful", "Noise after normalisation.")] = None,
+    mask_size: Annotated[int | None, _only("meaningful", "The mask's side.")] = None,
+    fill: Annotated[str | None, _only("meaningful", "blur, constant or noise.")] = None,
+    blur_sigma: Annotated[float | None, _only("meaningful", "The fill's blur, in pixels.")] = None,
+    blur_size: Annotated[int | None, _only("meaningful", "That blur's kernel size.")] = None,
+    mask_blur: Annotated[float | None, _only("meaningful", "Blur on the upsampled mask.")] = None,
+) -> None:
+    """Show which parts of each image make the model see its class."""
+    arguments = dict(locals())
+    names = {name for explainer in EXPLAINERS.values() for name in explainer.presets["default"]}
+    options = resolve_options(method.value, preset, {name: arguments[name] for name in names})
+    run = Run("explain", inputs, out, overwrite)
+    model = source.load()
+    run.execute(make_job(model, source, method.value, options, target, seed), model, fit)

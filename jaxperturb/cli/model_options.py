@@ -1,0 +1,86 @@
+"""The options that choose a model, shared by every command that takes one."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxperturb.classifier import Classifier
+from jaxperturb.io.models import is_saved_model, load_model
+
+DEFAULT_MODEL = "resnet18.a1_in1k"
+
+
+def _option(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Model", **settings)
+
+
+def _numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
+    try:
+        return [kind(part) for part in text.lower().replace("x", " ").replace(",", " ").split()]
+    except ValueError:
+        raise ValueError(f"--{option} takes numbers, such as {example}, not {text!r}.") from None
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        str,
+        _option(
+            "A timm name, torchvision:NAME, a Hugging Face OWNER/NAME, package.module:function, "
+            "a torch.export file, or a saved model."
+        ),
+    ] = DEFAULT_MODEL
+    weights: Annotated[Path | None, _option("Your own state dict for that network.")] = None
+    classes: Annotated[int | None, _option("The class count of your weights.", min=1)] = None
+    class_names: Annotated[Path | None, _option("A text file with one name on each line.")] = None
+    input_shape: Annotated[str | None, _option("Such as 224, 320x224 or 28x28x1 (HxWxC).")] = None
+    mean: Annotated[str | None, _option("The normalisation, such as 0.485,0.456,0.406.")] = None
+    std: Annotated[str | None, _option("The normalisation, such as 0.229,0.224,0.225.")] = None
+    trust_code: Annotated[
+        bool, _option("Open files in formats that can run code.", "--trust-code")
+    ] = False
+
+    def describe(self) -> dict[str, Any]:
+        return {k: str(v) if isinstance(v, Path) else v for k, v in asdict(self).items()}
+
+    def keywords(self) -> dict[str, Any]:
+        """The arguments for `torch_bridge.load` that the user gave."""
+        given: dict[str, Any] = {"weights": self.weights, "classes": self.classes}
+        if self.class_names:
+            lines = self.class_names.read_text(encoding="utf-8-sig").splitlines()
+            given["class_names"] = [line.strip() for line in lines if line.strip()]
+        if self.input_shape:
+            sizes = _numbers("input-shape", self.input_shape, int, "224 or 320x224")
+            given["input_shape"] = sizes * 2 if len(sizes) == 1 else sizes
+        for name, text in (("mean", self.mean), ("std", self.std)):
+            given[name] = _numbers(name, text, float, "0.5,0.5,0.5") if text else None
+        return {name: value for name, value in given.items() if value is not None}
+
+    def load(self) -> Classifier:
+        keywords = self.keywords()
+        if not keywords and Path(self.model).is_file() and is_saved_model(self.model):
+            return load_model(self.model)
+        import torch_bridge  # takes seconds, and a saved model does not need it
+
+        return torch_bridge.load(self.model, trust_code=self.trust_code, **keywords)
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show the fields of `ModelOptions` as options, and pass them on as `source`."""
+    fields = inspect.signature(ModelOptions).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        source = ModelOptions(**{name: arguments.pop(name) for name in fields})
+        command(source=source, **arguments)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper

@@ -1,0 +1,1 @@
+"""The one optimisation loop: a perturbation of each image, through a frozen classifier."""

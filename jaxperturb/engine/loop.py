@@ -1,0 +1,184 @@
+"""The host side of the loop: checks, chunks, threads and progress."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxperturb.batching import compile_for, join_chunks, take_chunk
+from jaxperturb.checks import check_count, check_ids, check_images, check_key
+from jaxperturb.classes import check_classes
+from jaxperturb.classifier import LONG_JOB, Classifier
+from jaxperturb.engine import programs
+from jaxperturb.engine.method import Method, State, Task, Terms
+from jaxperturb.engine.programs import BLOCK, Span
+from jaxperturb.engine.schedule import Schedule, plan
+from jaxperturb.pytrees import pytree
+
+MAX_STEPS = 1_000_000
+MAX_SAMPLES = 65_536
+# Calls are kept about this long: it bounds the wait for progress, and for Ctrl-C.
+CALL_SECONDS = 1.5
+
+Progress = Callable[[int, int], None]
+
+
+@pytree
+class Optimized:
+    """The outcome of a run, with one row for each image in every array.
+
+    Attributes:
+        params: The final parameters, or what the method makes of them.
+        targets: (N,) class indices.
+        logits: (N, classes) of the untouched images.
+        history: (N, steps) for "loss" and each named term, before each step's update.
+    """
+
+    params: Any
+    targets: Array
+    logits: Array
+    history: dict[str, Array]
+
+
+def make_tasks(
+    model: Classifier,
+    pixels: np.ndarray,
+    targets: Any,
+    key: Array,
+    ids: np.ndarray,
+    data: Any = None,
+) -> Task:
+    """A batch of tasks on the host. `targets` default to the predicted classes."""
+    logits = np.asarray(model(pixels, key=key, ids=ids))
+    if not (usable := np.isfinite(logits.max(1))).all():
+        raise ValueError(f"The model's logits are NaN or infinite for image {usable.argmin()}.")
+    targets = logits.argmax(1) if targets is None else targets
+    classes = check_classes("targets", targets, *logits.shape, model.class_names)
+    data = jax.tree.map(np.asarray, data)
+    for leaf in jax.tree.leaves(data):
+        if leaf.shape[:1] != (len(pixels),):
+            raise ValueError(f"data has shape {leaf.shape}, but there are {len(pixels)} images.")
+    return Task(pixels, classes, logits, data)
+
+
+def run(
+    model: Classifier,
+    method: Method,
+    images: Any,
+    targets: Any = None,
+    *,
+    steps: int,
+    samples: int = 1,
+    key: Array | int = 0,
+    ids: Any = None,
+    data: Any = None,
+    progress: Progress | None = None,
+    chunk_size: int | None = None,
+) -> Optimized:
+    """Run a `Method` on every image. `optimize` documents the arguments."""
+    steps = check_count("steps", steps, 0, MAX_STEPS)
+    samples = check_count("samples", samples, 1, MAX_SAMPLES)
+    if chunk_size is not None:
+        check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
+    pixels = check_images(images, model.input_shape)
+    count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
+    tasks = make_tasks(model, pixels, targets, key, ids, data)
+
+    schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
+    frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB)
+    method = jax.tree.map(_strongly_typed, method)
+    chunks, done = [], 0
+    with ThreadPoolExecutor(schedule.capacity.lanes) as pool:
+        for starts in schedule.waves(count):
+            wave = _Wave(
+                frozen,
+                method,
+                key,
+                schedule,
+                [take_chunk((tasks, ids), s, schedule.chunk) for s in starts],
+            )
+            real = min(count, starts[-1] + schedule.chunk) - starts[0]
+            for taken in wave.advance(steps, pool):
+                done += taken * real
+                if progress:
+                    progress(done, count * steps)
+            chunks += wave.results()
+    params, history = join_chunks(chunks, count)
+    return jax.device_put(Optimized(params, tasks.target, tasks.logits, history))
+
+
+def _strongly_typed(setting: Any) -> Any:
+    """1, 1.0 and np.float64(1) are three types to `jit`, and each would compile anew."""
+    plain_number = isinstance(setting, int | float | np.floating) and not isinstance(setting, bool)
+    return np.float32(setting) if plain_number else setting
+
+
+class _Wave:
+    """The chunks that run side by side, in step with each other."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        method: Method,
+        key: Array,
+        schedule: Schedule,
+        chunks: Sequence[tuple[Task, np.ndarray]],
+    ) -> None:
+        self.model, self.method, self.key, self.schedule = model, method, key, schedule
+        self.ids = [ids for _, ids in chunks]
+        self.states = [programs.begin(model, method, tasks, key, ids) for tasks, ids in chunks]
+        self.histories: list[list[Terms]] = [[] for _ in chunks]
+
+    def _arguments(self, chunk: int, span: Span) -> tuple:
+        return self.model, self.method, self.states[chunk], self.key, self.ids[chunk], span
+
+    def advance(self, steps: int, pool: ThreadPoolExecutor) -> Iterator[int]:
+        """Take all the steps, yielding how many each round of calls took."""
+        shares, samples = self.schedule.shares(len(self.states)), self.schedule.samples
+        program = compile_for(
+            programs.advance, *self._arguments(0, Span(0, 0, 0, 0, 1)), group=self.schedule.group
+        )
+
+        def call(arguments: tuple) -> Any:
+            return jax.block_until_ready(program(*arguments))
+
+        step, length = 0, min(steps, 1)
+        while True:
+            started = time.perf_counter()
+            spans = [Span(step, length, *share, samples) for share in shares]
+            calls = [
+                [pool.submit(call, self._arguments(chunk, span)) for span in spans]
+                for chunk in range(len(self.states))
+            ]
+            for chunk, futures in enumerate(calls):
+                self._record(chunk, [future.result() for future in futures], length)
+            elapsed, step = time.perf_counter() - started, step + length
+            yield length
+            if step == steps:
+                return
+            if len(shares) == 1:
+                length = max(1, min(int(length * CALL_SECONDS / elapsed), BLOCK, steps - step))
+
+    def _record(self, chunk: int, outputs: Sequence[tuple[State, Terms, Any]], length: int) -> None:
+        if len(outputs) > 1 and length:
+            # Each lane saw only its share of the samples, so the update is made from all of them.
+            parts = [measured for _, _, measured in outputs]
+            self.states[chunk], terms = programs.update(self.method, self.states[chunk], parts)
+            rows = {name: np.asarray(term)[None] for name, term in terms.items()}
+        else:
+            self.states[chunk], block, _ = outputs[0]
+            rows = {name: np.array(np.asarray(term)[:length]) for name, term in block.items()}
+        self.histories[chunk].append(rows)
+
+    def results(self) -> list[tuple[Any, Terms]]:
+        return [
+            (
+                jax.device_get(programs.finish(self.method, state)),
+                jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *history),
+            )
+            for state, history in zip(self.states, self.histories, strict=True)
+        ]

@@ -1,0 +1,166 @@
+"""The pure level: what a method defines, and one step of it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxperturb.checks import check_image_shape
+from jaxperturb.classifier import Classifier
+from jaxperturb.ops.filters import repeat
+from jaxperturb.pytrees import pytree
+
+Terms = dict[str, Array]
+
+
+@pytree
+class Task:
+    """What stays fixed while one image is optimised.
+
+    Attributes:
+        image: (H, W, C) pixels.
+        target: The class index.
+        logits: The model's logits on `image`.
+        data: The caller's own arrays for this image, or what the method has prepared.
+        settings: The `settings` given to `optimize`.
+    """
+
+    image: Array
+    target: Array
+    logits: Array
+    data: Any = None
+    settings: Any = None
+
+
+@pytree
+class State:
+    """One image's optimisation between two steps."""
+
+    task: Task
+    params: Any
+    optimizer_state: Any
+
+
+class Method:
+    """A perturbation method for one image. A subclass is a pytree of its settings.
+
+    It minimises mean(loss(model(perturb(params, noise)))) + penalty(params), with the mean over
+    noise samples. `loss` and `penalty` return a scalar and named terms for the history.
+    """
+
+    def prepare(self, model: Classifier, task: Task) -> Task:
+        """Add what is computed once for an image to `task.data`."""
+        return task
+
+    def start(self, task: Task, key: Array) -> Any:
+        """The first parameters."""
+        raise NotImplementedError
+
+    def sample(self, task: Task, key: Array) -> Any:
+        """One noise sample."""
+        return None
+
+    def perturb(self, params: Any, task: Task, noise: Any) -> Array:
+        """The image that the model sees."""
+        raise NotImplementedError
+
+    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
+        raise NotImplementedError
+
+    def penalty(self, params: Any, task: Task) -> tuple[Array, Terms]:
+        return jnp.zeros(()), {}
+
+    def project(self, params: Any, task: Task) -> Any:
+        """The nearest allowed parameters, after each update."""
+        return params
+
+    def optimizer(self) -> optax.GradientTransformation:
+        raise NotImplementedError
+
+    def finish(self, params: Any, task: Task) -> Any:
+        """What a run returns for the image."""
+        return params
+
+    def init(
+        self,
+        model: Classifier,
+        image: Array,
+        target: Array | int | None = None,
+        key: Array | None = None,
+        data: Any = None,
+    ) -> State:
+        """The state before the first step. `target` defaults to the predicted class."""
+        image = jnp.asarray(image)
+        check_image_shape(image.shape, model.input_shape)
+        if image.ndim != 3 or not jnp.issubdtype(image.dtype, jnp.floating):
+            raise ValueError(
+                f"init takes one (H, W, C) image of floats, not {image.dtype} {image.shape}. "
+                "Use vmap for a batch."
+            )
+        key = jax.random.key(0) if key is None else key
+        logits = model.apply(image, key)
+        target = logits.argmax() if target is None else jnp.asarray(target)
+        return self.begin(model, Task(image, target, logits, data), key)
+
+    def draw(self, state: State, key: Array, samples: int = 1) -> Any:
+        """Noise for one `step`, with a leading axis of `samples`."""
+        return jax.vmap(lambda k: self.sample(state.task, k))(sample_keys(key, jnp.arange(samples)))
+
+    def step(
+        self, model: Classifier, state: State, noise: Any = None, key: Array | None = None
+    ) -> tuple[State, Terms]:
+        """One update, and the terms before it. Only a stochastic model needs `key`."""
+        samples = max((len(leaf) for leaf in jax.tree.leaves(noise)), default=1)
+        keys = None if key is None else sample_keys(key, jnp.arange(samples))
+        batch = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (state, noise, keys))
+        measured = self.measure(model, *batch, jnp.full(samples, 1 / samples))
+        return self.update(state, *jax.tree.map(lambda leaf: leaf[0], measured))
+
+    def begin(self, model: Classifier, task: Task, key: Array) -> State:
+        task = self.prepare(model, task)
+        # Weakly typed parameters would change type at the first update.
+        params = jax.tree.map(lambda p: jnp.asarray(p, jnp.result_type(p)), self.start(task, key))
+        return State(task, params, self.optimizer().init(params))
+
+    def measure(
+        self, model: Classifier, states: State, noise: Any, keys: Array | None, weights: Array
+    ) -> tuple[Any, Terms]:
+        """The gradient and terms of the loss, for a batch of states, summed with sample `weights`.
+
+        `noise` and `keys` lead with (images, samples). The network sees them as one batch.
+        """
+
+        def over_samples(function: Any, in_axes: tuple) -> Any:
+            return jax.vmap(jax.vmap(function, in_axes, axis_size=len(weights)))
+
+        def total_loss(params: Any) -> tuple[Array, Terms]:
+            copies = jax.tree.map(lambda leaf: repeat(leaf, len(weights), 1), params)
+            images = over_samples(self.perturb, (0, None, 0))(copies, states.task, noise)
+            losses, terms = over_samples(self.loss, (0, None))(
+                model.apply(images, keys), states.task
+            )
+            terms = {
+                name: (term.astype(weights.dtype) * weights[None]).sum(1)
+                for name, term in (terms | {"loss": losses}).items()
+            }
+            return terms["loss"].sum(), terms
+
+        return jax.grad(total_loss, has_aux=True)(states.params)
+
+    def update(self, state: State, gradient: Any, terms: Terms) -> tuple[State, Terms]:
+        """Add the penalty to what `measure` found for one image, and move the parameters."""
+        task, params = state.task, state.params
+        (penalty, extra), pull = jax.value_and_grad(self.penalty, has_aux=True)(params, task)
+        gradient = jax.tree.map(jnp.add, gradient, pull)
+        updates, optimizer_state = self.optimizer().update(gradient, state.optimizer_state, params)
+        params = self.project(optax.apply_updates(params, updates), task)
+        return State(task, params, optimizer_state), terms | extra | {
+            "loss": terms["loss"] + penalty
+        }
+
+
+def sample_keys(key: Array, indices: Array) -> Array:
+    """A key for each index. Unlike with `split`, it does not depend on the other indices."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)

@@ -1,0 +1,1 @@
+"""Explanations: one file for each method."""

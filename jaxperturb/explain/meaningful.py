@@ -1,0 +1,222 @@
+"""Meaningful Perturbations (Fong and Vedaldi, ICCV 2017)."""
+
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxperturb import losses
+from jaxperturb.checks import check_choice, check_count, check_number
+from jaxperturb.classifier import Classifier
+from jaxperturb.engine.loop import Progress
+from jaxperturb.engine.method import Task, Terms
+from jaxperturb.explain.explanation import Explanation
+from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, explain_with
+from jaxperturb.ops.filters import blend, gaussian_blur, min_max_scale, resize
+from jaxperturb.ops.noise import normal
+from jaxperturb.presets import resolve
+from jaxperturb.pytrees import pytree, static
+
+Fill = Literal["blur", "constant", "noise"]
+
+_PUBLISHED = {
+    "steps": 100,
+    "noise_samples": 1,
+    "mask_init": "ones",
+    "lr": 0.2,
+    "l1": 0.01,
+    "tv": 0.02,
+    "tv_beta": 3.0,
+    "noise_std": 1.0,
+    "mask_size": 28,
+    "game": "deletion",
+    "fill": "blur",
+    "blur_sigma": 5.0,
+    "blur_size": 11,
+    "mask_blur": 0.0,
+    "jitter": 0,
+}
+# The authors' code sums its penalties over a 28×28 mask, where ours are means.
+_AUTHORS = _PUBLISHED | {
+    "steps": 300,
+    "lr": 0.1,
+    "l1": 1e-4 * 28 * 28,
+    "tv": 1e-2 * 28 * 27,
+    "noise_std": 0.0,
+    "blur_sigma": 10.0,
+    "blur_size": None,
+    "mask_blur": 5.0,
+    "jitter": 4,
+}
+PRESETS = {
+    "default": _AUTHORS | {"steps": 150, "l1": 1.0, "noise_std": 0.1, "noise_samples": 2},
+    "published": _PUBLISHED,
+    "authors": _AUTHORS,
+}
+
+
+class Noise(NamedTuple):
+    """(H, W, C) draws of N(0, 1) for the added noise and for a noise fill; the jitter's offset."""
+
+    added: Array | None = None
+    fill: Array | None = None
+    offset: Array | None = None
+
+
+@pytree
+class MeaningfulPerturbation(MaskMethod):
+    """A small mask m, upsampled by U, against a fill b. The fields default to the published ones.
+
+    z = U(m)·x + (1 − U(m))·b + noise,   loss = p(z) + l1·mean|1 − m| + tv·TV_β(m)
+
+    The noise has `noise_std` after the model's normalisation. The preservation game has 1 − p(z)
+    and |m|.
+    """
+
+    lr: float = 0.2
+    l1: float = 0.01
+    tv: float = 0.02
+    game: Game = static(default="deletion")
+    tv_beta: float = 3.0
+    noise_std: float = 1.0
+    mask_size: int | tuple[int, int] = static(default=28)
+    fill: Fill = static(default="blur")
+    blur_sigma: float = static(default=5.0)
+    blur_size: int | None = static(default=11)
+    mask_blur: float = static(default=0.0)
+
+    def check(self) -> None:
+        super().check()
+        check_number("tv_beta", self.tv_beta, 0.01, 100)
+        check_number("noise_std", self.noise_std)
+        check_choice("fill", self.fill, get_args(Fill))
+        for name in ("blur_sigma", "mask_blur"):
+            check_number(name, getattr(self, name), 0, 200)
+        if (
+            self.blur_size is not None
+            and check_count("blur_size", self.blur_size, 1, 1201) % 2 == 0
+        ):
+            raise ValueError(f"blur_size must be odd, not {self.blur_size}.")
+        if np.shape(self.mask_size) not in ((), (2,)):
+            raise ValueError(f"mask_size is one side or (height, width), not {self.mask_size}.")
+        for side in self.mask_shape(()):
+            check_count("mask_size", side, 1, 4096)
+
+    def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
+        size = self.mask_size
+        return size if isinstance(size, tuple) else (size, size)
+
+    def has_noise(self) -> bool:
+        return self.noise_std > 0 or self.fill == "noise"
+
+    def prepare(self, model: Classifier, task: Task) -> Task:
+        image = task.image
+        if self.fill == "blur":
+            fill = gaussian_blur(image, self.blur_sigma, self.blur_size)
+        else:
+            fill = jnp.broadcast_to(image.mean((0, 1)), image.shape)
+        unit = jnp.broadcast_to(jnp.array(model.std, image.dtype), image.shape)
+        return replace(task, data=task.data | {"fill": fill, "unit": unit, "std": image.std()})
+
+    def sample(self, task: Task, key: Array) -> Noise:
+        added_key, fill_key, offset_key = jax.random.split(key, 3)
+        fill = normal(fill_key, task.image.shape) if self.fill == "noise" else None
+        return Noise(normal(added_key, task.image.shape), fill, self.sample_offset(offset_key))
+
+    def upsample(self, mask: Array, task: Task) -> Array:
+        height, width, _ = task.image.shape
+        return gaussian_blur(resize(mask, (height, width)), self.mask_blur)
+
+    def perturb(self, params: Array, task: Task, noise: Noise | None) -> Array:
+        added, fill_draws, offset = noise or Noise()
+        fill = self.jittered(task.data["fill"], offset)
+        if fill_draws is not None:
+            fill += task.data["std"] * fill_draws
+        mixed = blend(self.upsample(params, task), self.jittered(task.image, offset), fill)
+        return mixed if added is None else mixed + self.noise_std * task.data["unit"] * added
+
+    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
+        probability = losses.probability(logits, task.target)
+        distortion = probability if self.game == "deletion" else 1 - probability
+        return distortion, {"distortion": distortion, "probability": probability}
+
+    def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
+        l1, tv = losses.l1(self.marked(params)), losses.total_variation(params, self.tv_beta)
+        return self.l1 * l1 + self.tv * tv, {"l1": l1, "tv": tv}
+
+    def finish(self, params: Array, task: Task) -> dict[str, Array]:
+        return {
+            "mask": params,
+            "saliency": min_max_scale(self.upsample(self.marked(params), task)),
+            "perturbed": jnp.clip(self.perturb(params, task, None), 0, 1),
+        }
+
+
+def meaningful_perturbation(
+    model: Classifier,
+    images: Any,
+    targets: Any = None,
+    *,
+    key: Array | int = 0,
+    preset: str | None = None,
+    steps: int | None = None,
+    lr: float | None = None,
+    l1: float | None = None,
+    tv: float | None = None,
+    tv_beta: float | None = None,
+    noise_std: float | None = None,
+    noise_samples: int | None = None,
+    mask_size: int | tuple[int, int] | None = None,
+    mask_init: MaskInit | None = None,
+    game: Game | None = None,
+    fill: Fill | None = None,
+    blur_sigma: float | None = None,
+    blur_size: int | None = None,
+    mask_blur: float | None = None,
+    jitter: int | None = None,
+    ids: Any = None,
+    progress: Progress | None = None,
+    chunk_size: int | None = None,
+) -> Explanation:
+    """Find the smallest smooth region whose removal loses the class, or whose presence holds it.
+
+    Settings left at None come from `preset`: "default", "published" or "authors". The arguments
+    that are not listed are those of `optimize`.
+
+    Args:
+        lr, l1, tv, tv_beta: Adam's rate, the two penalties' weights, and TV's exponent.
+        noise_std: Of Gaussian noise added after the model's normalisation.
+        noise_samples: The draws of noise and jitter that each step averages over.
+        mask_size: The mask's side, or its (height, width).
+        mask_init: "ones", "zeros", a number, one mask, or one for each image.
+        game: "deletion" or "preservation".
+        fill: What replaces pixels: the image's "blur", its "constant" mean colour, or Gaussian
+            "noise" around that colour.
+        blur_sigma, blur_size: The fill's blur. The size is 11 when published, otherwise out to 3σ.
+        mask_blur: σ of a blur on the upsampled mask, in pixels.
+        jitter: The image moves under the mask by up to this many pixels.
+    """
+    settings = resolve(
+        PRESETS,
+        preset,
+        steps=steps,
+        lr=lr,
+        l1=l1,
+        tv=tv,
+        tv_beta=tv_beta,
+        noise_std=noise_std,
+        noise_samples=noise_samples,
+        mask_size=tuple(mask_size) if isinstance(mask_size, list) else mask_size,
+        mask_init=mask_init,
+        game=game,
+        fill=fill,
+        blur_sigma=blur_sigma,
+        blur_size=blur_size,
+        mask_blur=mask_blur,
+        jitter=jitter,
+    )
+    options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}
+    return explain_with(MeaningfulPerturbation, settings, model, images, targets, **options)

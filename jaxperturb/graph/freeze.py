@@ -1,0 +1,114 @@
+"""Derive the frozen form of a graph: the same logits and input gradients, sooner."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxperturb.graph.structure import Graph, Node, prune
+from jaxperturb.ops.frozen_conv import plan_conv
+from jaxperturb.ops.pool import MAX_UNROLLED_TAPS
+from jaxperturb.ops.windows import Window
+
+
+class _Rewrite:
+    """A graph being rewritten. Nodes keep their names wherever their value stays the same."""
+
+    def __init__(self, graph: Graph, weights: Mapping[str, Array], outputs: Collection[str]):
+        self.nodes = {node.name: node for node in graph.nodes}
+        self.shapes: dict[Any, tuple[int, ...]] = dict(graph.shapes)
+        self.weights: dict[Any, Any] = dict(weights)
+        self.outputs = outputs
+
+    def matching(self, *ops: str) -> list[Node]:
+        return [node for node in self.nodes.values() if node.op in ops]
+
+    def with_private_source(self, op: str) -> Iterator[tuple[Node, Node | None]]:
+        """Each `op` node, and the node that feeds it if nothing else reads that one."""
+        readers = Counter([*self.outputs, *(i for n in self.nodes.values() for i in n.inputs)])
+        for node in self.matching(op):
+            source = node.inputs[0]
+            yield node, self.nodes.get(str(source)) if readers[source] == 1 else None
+
+    def read(self, names: Collection[str | float]) -> list[np.ndarray]:
+        return [np.asarray(self.weights[name]) for name in names]
+
+    def store(self, node: Node, **arrays: np.ndarray) -> list[str]:
+        named = {f"{node.name}:{role}": array for role, array in arrays.items()}
+        self.weights |= named
+        return list(named)
+
+    def prune(self) -> None:
+        nodes, self.weights = prune(self.nodes.values(), self.weights, self.outputs)
+        self.nodes = {node.name: node for node in nodes}
+
+
+def _fold_batch_norms(rewrite: _Rewrite) -> None:
+    for node, source in rewrite.with_private_source("batch_norm"):
+        mean, variance, gain, offset = rewrite.read(node.inputs[1:])
+        scale = gain / np.sqrt(variance + dict(node.settings)["eps"])
+        if source and source.op in ("conv", "linear"):
+            weight, *bias = rewrite.read(source.inputs[1:])
+            shift = offset + (sum(bias) - mean) * scale
+            stored = rewrite.store(node, weight=weight * scale, bias=shift)
+            folded = source._replace(name=node.name, inputs=(source.inputs[0], *stored))
+        else:
+            stored = rewrite.store(node, scale=scale, shift=offset - mean * scale)
+            folded = Node(node.name, "scale_shift", (node.inputs[0], *stored), node.shape)
+        rewrite.nodes[node.name] = folded
+
+
+def _pool_before_relu(rewrite: _Rewrite) -> None:
+    """The two commute, and the pool leaves the ReLU fewer values."""
+    for pool, relu in rewrite.with_private_source("max_pool"):
+        if relu and relu.op == "relu":
+            rewrite.nodes[relu.name] = pool._replace(name=relu.name, inputs=relu.inputs)
+            rewrite.nodes[pool.name] = Node(pool.name, "relu", (relu.name,), pool.shape)
+
+
+def _use_cpu_kernels(rewrite: _Rewrite, long_job: bool) -> None:
+    for node in rewrite.matching("conv", "linear"):
+        x, weight_name, *bias = node.inputs
+        (weight,), shape = rewrite.read([weight_name]), rewrite.shapes[x]
+        if node.op == "conv":
+            settings = dict(node.settings)
+            geometry = settings["window"], settings["groups"], (shape[0], shape[1])
+        else:
+            weight, geometry = weight[None, None], (Window((1, 1)), 1, (1, prod(shape[:-1])))
+        plan, forward, backward = plan_conv(weight, *geometry, long_job=long_job)
+        inputs = (x, *rewrite.store(node, forward=forward, backward=backward), *bias)
+        rewrite.nodes[node.name] = node._replace(
+            op=f"frozen_{node.op}", inputs=inputs, settings=(("plan", plan),)
+        )
+    for node in rewrite.matching("relu"):
+        rewrite.nodes[node.name] = node._replace(op="lean_relu")
+    for node in rewrite.matching("max_pool", "sum_pool"):
+        if prod(dict(node.settings)["window"].size) <= MAX_UNROLLED_TAPS:
+            rewrite.nodes[node.name] = node._replace(op=f"unrolled_{node.op}")
+
+
+def freeze(
+    graph: Graph,
+    weights: Mapping[str, Array],
+    device: jax.Device,
+    *,
+    long_job: bool,
+    layers: Collection[str] = (),
+) -> tuple[Graph, dict[str, Array]]:
+    """Fold BatchNorm and, on a CPU, choose tuned kernels. Of the named layers, `layers` remain."""
+    kept = tuple(layer for layer in graph.layers if layer.name in layers)
+    rewrite = _Rewrite(graph, weights, [graph.output, *(layer.node for layer in kept)])
+    rewrite.prune()
+    _fold_batch_norms(rewrite)
+    rewrite.prune()
+    _pool_before_relu(rewrite)
+    if device.platform == "cpu":
+        _use_cpu_kernels(rewrite, long_job)
+    rewrite.prune()
+    frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=kept)
+    return frozen, jax.device_put(rewrite.weights, device)

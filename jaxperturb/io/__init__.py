@@ -1,0 +1,1 @@
+"""Files in and out: images, saved models, run folders and pictures."""

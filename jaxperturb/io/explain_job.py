@@ -1,0 +1,97 @@
+"""What `jaxperturb explain` computes and saves for each image."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxperturb.classes import short_name
+from jaxperturb.classifier import Classifier
+from jaxperturb.engine.loop import Progress
+from jaxperturb.explain import meaningful, pixel_mask
+from jaxperturb.explain.explanation import Explanation
+from jaxperturb.io import pictures
+from jaxperturb.io.inputs import Input
+from jaxperturb.io.runner import Outcome
+from jaxperturb.presets import Presets
+
+
+class Explainer(NamedTuple):
+    function: Callable[..., Explanation]
+    presets: Presets
+
+
+EXPLAINERS = {
+    "pixel-mask": Explainer(pixel_mask.pixel_mask, pixel_mask.PRESETS),
+    "meaningful": Explainer(meaningful.meaningful_perturbation, meaningful.PRESETS),
+}
+
+
+@dataclass(frozen=True)
+class ExplainJob:
+    """Runs the explainer `settings["method"]` with `options`, and draws what it finds."""
+
+    model: Classifier
+    settings: Mapping[str, Any]
+    options: Mapping[str, Any]
+    columns: Sequence[str] = (
+        "prediction",
+        "prediction_name",
+        "target",
+        "target_name",
+        "probability",
+        "perturbed_probability",
+        "mean_saliency",
+        "last_loss",
+    )
+
+    def __call__(
+        self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
+    ) -> Iterator[Outcome]:
+        explain = EXPLAINERS[self.settings["method"]].function
+        ids = [item.id for item in inputs]
+        found = jax.device_get(
+            explain(self.model, images, ids=ids, progress=progress, **self.options)
+        )
+        return (
+            self._outcome(image, jax.tree.map(itemgetter(index), found))
+            for index, image in enumerate(images)
+        )
+
+    def _outcome(self, image: np.ndarray, found: Any) -> Outcome:
+        names, losses = self.model.class_names, found.history.get("loss", ())
+        row = {
+            "prediction": found.predictions,
+            "prediction_name": names[found.predictions] if names else "",
+            "target": found.targets,
+            "target_name": names[found.targets] if names else "",
+            "probability": found.probability,
+            "perturbed_probability": found.perturbed_probability,
+            "mean_saliency": found.saliency.mean(),
+            "last_loss": losses[-1] if len(losses) else "",
+        }
+        arrays = {"mask": found.mask, "saliency": found.saliency, "perturbed": found.perturbed}
+        arrays |= {"image": image} | {f"history_{k}": terms for k, terms in found.history.items()}
+
+        label, overlay = short_name(found.targets, names), pictures.overlay(image, found.saliency)
+        plain = {
+            "mask": found.saliency,
+            "heatmap": pictures.heat_map(found.saliency),
+            "overlay": overlay,
+            "perturbed": found.perturbed,
+        }
+        drawn = {name: pictures.to_picture(pixels) for name, pixels in plain.items()}
+        drawn["figure"] = pictures.side_by_side(
+            {
+                f"Original\n{label}: {found.probability:.1%}": image,
+                "Mask\nwhite matters": found.saliency,
+                "Overlay\nred matters": overlay,
+                f"Perturbed\n{label}: {found.perturbed_probability:.1%}": found.perturbed,
+            }
+        )
+        if len(losses):
+            drawn["loss"] = pictures.loss_plot(found.history)
+        return Outcome(row, arrays, drawn)

@@ -1,0 +1,136 @@
+"""Reading photographs as they look, and fitting them to a model."""
+
+import io
+import os
+from collections.abc import Iterable
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from jaxperturb.batching import map_in_order
+from jaxperturb.classifier import Classifier
+from jaxperturb.io.files import PathLike
+from jaxperturb.ops.devices import usable_cores
+from jaxperturb.preprocessing import Fit, Preprocessing
+
+# Pillow knows more, but reads EPS by running it in Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+
+
+class UnreadableImageError(ValueError):
+    """A file is missing, damaged, too large or not an image."""
+
+    def __init__(self, path: PathLike, reason: str) -> None:
+        super().__init__(f"Cannot read {os.fspath(path)}: {reason}")
+        self.reason = reason
+
+
+def _deep_grey(image: Image.Image, bits: int) -> Image.Image:
+    """Grey of over 8 bits as floats from 0 to 255. Pillow's own conversion would clip it."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 2**bits - 1
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(
+            f"its values span {values.min():g} to {values.max():g}, so it is unclear what is "
+            "white. Save it with 8 or 16 bits."
+        )
+    if "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], white, values)
+    return Image.fromarray((values * (255 / white)).astype(np.float32))
+
+
+def _decode(path: PathLike) -> Image.Image:
+    """The first frame, upright and on white, in mode RGB or F."""
+    with Image.open(path, formats=FORMATS) as file:
+        twelve_bit = getattr(file, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,)
+        image = ImageOps.exif_transpose(file)
+    if image.mode[0] in "IF":
+        return _deep_grey(image, 12 if twelve_bit else 16)
+    # Ink means little without its profile. RGB profiles are ignored, as they were in training.
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        to_screen = ImageCms.buildTransform(
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB"
+        )
+        return to_screen.apply(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _resized_size(size: tuple[int, int], goal: tuple[int, int], fit: Fit) -> tuple[int, int]:
+    if fit == "squash":
+        return goal
+    scale = (max if fit == "crop" else min)(map(Fraction, goal, size))
+    # torchvision truncates when it fits the short side; timm's other transforms round.
+    whole = int if fit == "crop" and goal[0] == goal[1] else round
+    return max(1, whole(size[0] * scale)), max(1, whole(size[1] * scale))
+
+
+def _fit(
+    image: Image.Image, size: tuple[int, int], how: Preprocessing, border: tuple
+) -> Image.Image:
+    """Resize and cut `size`, as (width, height), out of the centre."""
+    resized = _resized_size(image.size, how.size[::-1] if how.size else size, how.fit)
+    left, top = (
+        round((have - want) / 2) if have >= want else -((want - have) // 2)
+        for have, want in zip(resized, size, strict=True)
+    )
+    resample = Image.Resampling[how.interpolation.upper()]
+    if how.fit == "crop" and max(resized) > 16 * max(size) and min(left, top) >= 0:
+        # A thin strip would be blown up to gigabytes, only to be cropped.
+        x, y = image.width / resized[0], image.height / resized[1]
+        right, bottom = (
+            min((left + size[0]) * x, image.width),
+            min((top + size[1]) * y, image.height),
+        )
+        return image.resize(size, resample, (left * x, top * y, right, bottom))
+    canvas = Image.new(image.mode, size, border)
+    canvas.paste(image.resize(resized, resample), (-left, -top))
+    return canvas
+
+
+def _input_shape(model: Classifier) -> tuple[int, ...]:
+    if model.input_shape is None:
+        raise ValueError("To fit photographs to it, the Classifier needs an input_shape.")
+    if model.input_shape[2] not in (1, 3):
+        raise ValueError(
+            f"Photographs have 1 or 3 channels, not the model's {model.input_shape[2]}."
+        )
+    return model.input_shape
+
+
+def load_image(path: PathLike, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
+    """One file as (H, W, C). See `load_images`."""
+    height, width, channels = _input_shape(model)
+    how = model.preprocessing.with_fit(fit)
+    try:
+        image = _decode(path)
+    except UnidentifiedImageError:
+        raise UnreadableImageError(path, f"it is none of {', '.join(FORMATS)}.") from None
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        raise UnreadableImageError(path, getattr(error, "strerror", None) or str(error)) from error
+    if channels == 1 and image.mode == "RGB":
+        image = image.convert("L")
+    border = tuple(round(255 * m) for m in np.resize(model.mean, len(image.getbands())))
+    pixels = np.atleast_3d(np.asarray(_fit(image, (width, height), how, border), np.float32))
+    return np.broadcast_to(pixels, (height, width, channels)).clip(0, 255) / 255
+
+
+def load_images(
+    paths: PathLike | Iterable[PathLike], model: Classifier, *, fit: Fit | None = None
+) -> np.ndarray:
+    """Read files as float32 (N, H, W, C) in [0, 1], resized and cropped as the weights expect.
+
+    EXIF rotation is applied, and transparency is laid on white. With `fit="squash"` or `"pad"` the
+    whole picture is kept. A file that cannot be read raises `UnreadableImageError`.
+    """
+    paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not paths:
+        raise ValueError("There are no images.")
+    images = np.empty((len(paths), *_input_shape(model)), np.float32)
+    read = partial(load_image, model=model, fit=fit)
+    for index, image in enumerate(map_in_order(read, paths, usable_cores())):
+        images[index] = image
+    return images

@@ -1,0 +1,56 @@
+"""Arrays as pictures, and the figures that commands save."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+
+def to_picture(pixels: np.ndarray) -> Image.Image:
+    """(H, W), (H, W, 1) or (H, W, 3) in [0, 1], rounded to 8 bits."""
+    levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+    return Image.fromarray(levels.reshape(levels.shape[:2]) if levels.shape[2:] == (1,) else levels)
+
+
+def heat_map(saliency: np.ndarray) -> np.ndarray:
+    """Blue for 0, through green, to red for 1."""
+    return colormaps["jet"](saliency)[..., :3]
+
+
+def overlay(image: np.ndarray, saliency: np.ndarray) -> np.ndarray:
+    total = heat_map(saliency) + image
+    return total / total.max()
+
+
+def render(figure: Figure) -> Image.Image:
+    """Through Agg directly: pyplot keeps global state, and may want a display."""
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def side_by_side(panels: Mapping[str, np.ndarray]) -> Image.Image:
+    """Pictures in a row, under their titles."""
+    figure = Figure((3.4 * len(panels), 3.8), dpi=100)
+    figure.subplots_adjust(0.01, 0.02, 0.99, 0.86, wspace=0.04)
+    (row,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (title, pixels) in zip(row, panels.items(), strict=True):
+        axes.imshow(to_picture(pixels).convert("RGB"))
+        axes.set_title(title, fontsize=11, parse_math=False)
+        axes.set_axis_off()
+    return render(figure)
+
+
+def loss_plot(history: Mapping[str, np.ndarray]) -> Image.Image:
+    """A panel for each term, since their scales differ by orders of magnitude."""
+    figure = Figure((2.9 * len(history), 2.8), dpi=100)
+    figure.subplots_adjust(0.05, 0.17, 0.99, 0.88, wspace=0.32)
+    (row,) = figure.subplots(1, len(history), squeeze=False)
+    for axes, name in zip(row, sorted(history, key=lambda name: name != "loss"), strict=True):
+        axes.plot(history[name], marker="." if len(history[name]) < 20 else None)
+        axes.set(title=name, xlabel="step")
+        axes.locator_params(nbins=4)
+    return render(figure)

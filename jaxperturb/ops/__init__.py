@@ -1,0 +1,1 @@
+"""Array operations, and the only code that knows one device from another."""

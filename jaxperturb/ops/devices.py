@@ -1,0 +1,69 @@
+"""What a device can take: how many streams of work, and how many images in each."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+
+MEGABYTE = 2**20
+
+
+class Footprint(NamedTuple):
+    """A model's bytes: its weights, and what one image's forward pass leaves behind."""
+
+    weights: int
+    activations: int
+
+
+class Capacity(NamedTuple):
+    """`lanes` streams run side by side, each on up to `batch` images (a power of two) at once.
+
+    One call costs about as much as `overhead` images, whatever its size.
+    """
+
+    lanes: int
+    batch: int
+    overhead: float
+
+
+def default_device() -> jax.Device:
+    (device,) = jax.device_put(0).devices()
+    return device
+
+
+def device_of(weights: Any) -> jax.Device:
+    """The device that holds `weights`, or the default one if there are none."""
+    arrays = [leaf for leaf in jax.tree.leaves(weights) if isinstance(leaf, jax.Array)]
+    return min(arrays[0].devices(), key=lambda device: device.id) if arrays else default_device()
+
+
+def compiler_options(device: jax.Device) -> dict[str, Any] | None:
+    """JAX 0.10 drops optimisation barriers before it fuses, and the CPU kernels rely on them."""
+    if device.platform == "cpu" and jax.__version_info__ < (0, 11):
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    return None
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _power_of_two_within(value: float, most: int) -> int:
+    return 1 << (max(1, min(int(value), most)).bit_length() - 1)
+
+
+def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
+    if device.platform == "cpu":
+        # Four images share the cost of reading the weights; more only fall out of the caches.
+        working_set = min(max(4 * footprint.activations, 8 * MEGABYTE), 1024 * MEGABYTE)
+        batch = _power_of_two_within(working_set / footprint.activations, 64)
+        overhead = (footprint.weights + MEGABYTE) / footprint.activations
+        return Capacity(usable_cores(), batch, overhead)
+    # The limit, not the free memory: chunks must not change from one run to the next.
+    memory = (device.memory_stats() or {}).get("bytes_limit", 4096 * MEGABYTE)
+    room = memory / 2 - 2 * footprint.weights
+    # Half the pool is left for cuDNN's workspaces and the user's own arrays.
+    batch = _power_of_two_within(min(room, 16384 * MEGABYTE) / footprint.activations, 4096)
+    return Capacity(1, batch, batch / 16)

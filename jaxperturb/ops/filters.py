@@ -1,0 +1,58 @@
+"""Resizing, blurring and shifting one image: (H, W) or (H, W, C)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxperturb.ops.windows import Pair, total
+
+
+def resize(image: Array, size: Pair) -> Array:
+    """Bilinear with half-pixel centres: PyTorch's `align_corners=False`, without antialiasing."""
+    return jax.image.resize(image, (*size, *image.shape[2:]), "bilinear", antialias=False)
+
+
+def gaussian_blur(image: Array, sigma: float, size: int | None = None) -> Array:
+    """Blur with `size` taps a side (by default out to 3σ), mirroring without repeating the edge."""
+    if sigma == 0:
+        return image
+    radius = int(np.ceil(3 * sigma)) if size is None else size // 2
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    weights /= weights.sum()
+    for axis in (0, 1):
+        length = image.shape[axis]
+        mirrored = np.pad(np.arange(length), radius, "reflect")
+        padded = lax.optimization_barrier(jnp.take(image, mirrored, axis, mode="clip"))
+        taps = [lax.slice_in_dim(padded, k, k + length, axis=axis) for k in range(len(weights))]
+        image = total([tap * float(weight) for tap, weight in zip(taps, weights, strict=True)])
+    return image
+
+
+def shift(image: Array, offset: Array) -> Array:
+    """Move the content by whole pixels (down, right), repeating the edge."""
+    for axis in (0, 1):
+        image = jnp.take(image, jnp.arange(image.shape[axis]) - offset[axis], axis, mode="clip")
+    return image
+
+
+def min_max_scale(x: Array) -> Array:
+    """Scale to [0, 1]. An array that is flat up to rounding becomes zeros."""
+    low, span = x.min(), jnp.ptp(x)
+    flat = span <= 8 * jnp.finfo(x.dtype).eps * jnp.abs(x).max()
+    return jnp.where(flat, 0, (x - low) / jnp.where(flat, 1, span))
+
+
+def repeat(x: Array, count: int, axis: int) -> Array:
+    """`count` copies along a new axis. A few are stacked: XLA is slow to sum over a short axis."""
+    if count <= 8:
+        return jnp.stack([x] * count, axis)
+    return jnp.repeat(jnp.expand_dims(x, axis), count, axis)
+
+
+def blend(mask: Array, image: Array, fill: Array) -> Array:
+    """mask·image + (1 − mask)·fill, with one (H, W) mask for all channels."""
+    # Loops and sums over an axis of 3 are many times slower than over flat arrays.
+    flat = lax.optimization_barrier(repeat(mask, image.shape[2], 2).ravel())
+    mixed = flat * image.ravel() + (1 - flat) * jnp.broadcast_to(fill, image.shape).ravel()
+    return mixed.reshape(image.shape)

@@ -1,0 +1,145 @@
+"""A convolution with fixed weights for the CPU, whose input gradient is a forward kernel too."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxperturb.ops.kernels import NARROW, Depthwise, Kernel, Product, choose_kernel
+from jaxperturb.ops.windows import Pair, Window, merge_blocks, scatter_taps
+
+
+@dataclass(frozen=True)
+class _Transpose:
+    """The map from a convolution's output gradient to its input gradient, run by `kernel`."""
+
+    window: Window
+    input_size: Pair
+    kernel: Kernel
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def __call__(self, gradient: Array, weight: Array) -> Array:
+        raise NotImplementedError
+
+
+def _swap_channels(weight: np.ndarray, groups: int) -> np.ndarray:
+    """(kh, kw, C / groups, K) to (kh, kw, K / groups, groups, C / groups)."""
+    return weight.reshape(*weight.shape[:3], groups, -1).swapaxes(2, 4)
+
+
+class _Flipped(_Transpose):
+    """At stride 1: the same convolution with its weights turned round."""
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        flipped = _swap_channels(weight[::-1, ::-1], self.kernel.groups)
+        return self.kernel.prepare(flipped.reshape(*flipped.shape[:3], -1))
+
+    def __call__(self, gradient: Array, weight: Array) -> Array:
+        return self.kernel(gradient, weight)
+
+
+class _Blocks(_Transpose):
+    """One convolution that yields a stride × stride block of input pixels at each position."""
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        swapped = _swap_channels(weight, self.kernel.groups)
+        size, _, ((top, _), (left, _)), _ = self.kernel.window
+        blocks = np.zeros(
+            (*size, *swapped.shape[2:4], *self.window.stride, swapped.shape[4]), weight.dtype
+        )
+        phases = product(enumerate(self.window.phases(0)), enumerate(self.window.phases(1)))
+        for (r, row_taps), (c, column_taps) in phases:
+            for (i, down), (j, right) in product(row_taps, column_taps):
+                blocks[top + down, left + right, :, :, r, c] = swapped[i, j]
+        return self.kernel.prepare(blocks.reshape(*blocks.shape[:3], -1))
+
+    def __call__(self, gradient: Array, weight: Array) -> Array:
+        y = self.kernel(gradient, weight)
+        y = y.reshape(*y.shape[:3], self.kernel.groups, *self.window.stride, -1)
+        y = y.transpose(0, 1, 4, 2, 5, 3, 6)
+        return merge_blocks(y.reshape(*y.shape[:5], -1), self.input_size)
+
+
+class _Scattered(_Transpose):
+    """One matrix product for all taps, each of which is then added at its own place."""
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        return self.kernel.prepare(weight.reshape(-1, weight.shape[3]).T[None, None])
+
+    def __call__(self, gradient: Array, weight: Array) -> Array:
+        taps = self.kernel(gradient, weight)
+        width = taps.shape[3] // (self.window.size[0] * self.window.size[1])
+        return scatter_taps(
+            lambda tap, view: view[..., tap * width : (tap + 1) * width],
+            [taps],
+            self.window,
+            self.input_size,
+        )
+
+
+class _ScatteredDepthwise(_Transpose):
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        return self.kernel.prepare(weight)
+
+    def __call__(self, gradient: Array, weight: Array) -> Array:
+        return scatter_taps(
+            lambda tap, view: view * weight[tap], [gradient], self.window, self.input_size
+        )
+
+
+def _choose_transpose(
+    forward: Kernel, channels: Pair, input_size: Pair, *, long_job: bool
+) -> _Transpose:
+    window, groups, (inputs, outputs) = forward.window, forward.groups, channels
+    choose = partial(choose_kernel, input_size=window.output_size(input_size), long_job=long_job)
+    transposed = window.transposed(input_size)
+    if window.stride == (1, 1):
+        flipped = window._replace(padding=transposed.padding)
+        return _Flipped(window, input_size, choose(flipped, groups, (outputs, inputs)))
+    if isinstance(forward, Depthwise):
+        return _ScatteredDepthwise(window, input_size, forward)
+    if groups == 1 and inputs >= NARROW:
+        return _Scattered(window, input_size, Product(Window((1, 1))))
+    block = inputs * window.stride[0] * window.stride[1]
+    return _Blocks(window, input_size, choose(transposed, groups, (outputs, block)))
+
+
+@dataclass(frozen=True)
+class ConvPlan:
+    """The kernels that run one convolution forward and backward."""
+
+    forward: Kernel
+    backward: _Transpose
+
+
+def plan_conv(
+    weight: np.ndarray, window: Window, groups: int, input_size: Pair, *, long_job: bool
+) -> tuple[ConvPlan, np.ndarray, np.ndarray]:
+    """Choose the kernels by shape, and return them with the weights that each one takes."""
+    channels = weight.shape[2] * groups, weight.shape[3]
+    forward = choose_kernel(window, groups, channels, input_size, long_job=long_job)
+    backward = _choose_transpose(forward, channels, input_size, long_job=long_job)
+    return ConvPlan(forward, backward), forward.prepare(weight), backward.prepare(weight)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(kernel: Kernel | _Transpose, x: Array, weight: Array) -> Array:
+    """Jitted so that layers of equal shape are traced once."""
+    return kernel(x, weight)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def frozen_conv(plan: ConvPlan, x: Array, forward_weight: Array, backward_weight: Array) -> Array:
+    """Run a plan of `plan_conv`. Only `x` has a gradient."""
+    return _run(plan.forward, x, forward_weight)
+
+
+frozen_conv.defvjp(
+    lambda plan, x, forward, backward: (frozen_conv(plan, x, forward, backward), backward),
+    lambda plan, backward, gradient: (_run(plan.backward, gradient, backward), None, None),
+)

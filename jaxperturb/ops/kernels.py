@@ -1,0 +1,137 @@
+"""Ways to compute one convolution on a CPU, and the choice among them by shape.
+
+A kernel rearranges the (kh, kw, C / groups, K) weights once, in NumPy, and then runs in JAX.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxperturb.ops import winograd
+from jaxperturb.ops.conv import conv
+from jaxperturb.ops.windows import Pair, Window, gather_taps, total
+
+# XLA's fast CPU convolution takes only layers with more output channels than this.
+NARROW = 16
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """XLA's own convolution, and the base of the others."""
+
+    window: Window
+    groups: int = 1
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        return weight
+
+    def __call__(self, x: Array, weight: Array) -> Array:
+        return conv(x, weight, window=self.window, groups=self.groups)
+
+
+@dataclass(frozen=True)
+class Widened(Kernel):
+    """Computes several neighbouring pixels as one, so that a narrow layer counts as wide."""
+
+    pixels: int = 2
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        stride, last = self.window.stride[1], self.pixels - 1
+        shifted = [
+            np.pad(weight, ((0, 0), (p * stride, (last - p) * stride), (0, 0), (0, 0)))
+            for p in range(self.pixels)
+        ]
+        return np.concatenate(shifted, axis=3)
+
+    def __call__(self, x: Array, weight: Array) -> Array:
+        rows, columns = self.window.output_size(x.shape[1:3])
+        surplus = -columns % self.pixels
+        (row_stride, stride), (row_padding, (left, right)) = self.window[1:3]
+        wide = Window(
+            (weight.shape[0], weight.shape[1]),
+            (row_stride, stride * self.pixels),
+            (row_padding, (left, right + surplus * stride)),
+        )
+        y = conv(x, weight, window=wide).reshape(x.shape[0], rows, columns + surplus, -1)
+        return y[:, :, :columns]
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """One matrix product over the window's taps, laid side by side.
+
+    XLA repacks the right operand of a product on every call. With few rows and many weights
+    that costs more than the arithmetic, so `weights_first` puts the weights on the left.
+    """
+
+    weights_first: bool = False
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        return self._orient(weight.reshape(-1, weight.shape[3]))
+
+    def __call__(self, x: Array, weight: Array) -> Array:
+        x = jnp.concatenate(gather_taps(x, self.window), axis=3)
+        return self._multiply(x.reshape(-1, x.shape[3]), weight).reshape(*x.shape[:3], -1)
+
+    def _orient(self, matrices: np.ndarray) -> np.ndarray:
+        return matrices.swapaxes(-1, -2) if self.weights_first else matrices
+
+    def _multiply(self, rows: Array, matrices: Array) -> Array:
+        if not self.weights_first:
+            return rows @ matrices
+        last, batch = (rows.ndim - 1,), tuple(range(rows.ndim - 2))
+        product = lax.dot_general(matrices, rows, ((last, last), (batch, batch)))
+        # The barrier stops XLA from swapping the operands back to save the transpose.
+        return lax.optimization_barrier(product).swapaxes(-1, -2)
+
+
+@dataclass(frozen=True)
+class Winograd(Product):
+    """A 3×3 or 5×5 convolution as 36 matrix products over transformed tiles."""
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        return winograd.transform_weights(self._orient(weight))
+
+    def __call__(self, x: Array, weight: Array) -> Array:
+        products = self._multiply(winograd.to_tiles(x, self.window), weight)
+        return winograd.from_tiles(
+            lax.optimization_barrier(products), self.window, self.window.output_size(x.shape[1:3])
+        )
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    """One filter for each channel, as shifted multiply-adds."""
+
+    def prepare(self, weight: np.ndarray) -> np.ndarray:
+        return weight.reshape(-1, 1, 1, 1, self.groups)
+
+    def __call__(self, x: Array, weight: Array) -> Array:
+        taps = gather_taps(x, self.window)
+        return lax.optimization_barrier(total([tap * weight[i] for i, tap in enumerate(taps)]))
+
+
+def choose_kernel(
+    window: Window, groups: int, channels: Pair, input_size: Pair, *, long_job: bool
+) -> Kernel:
+    """The fastest kernel for (input, output) `channels`. Only a long job pays for Winograd."""
+    inputs, outputs = channels
+    output_size = window.output_size(input_size)
+    if groups > 1:
+        return Depthwise(window, groups) if groups == inputs == outputs else Kernel(window, groups)
+    pixels, heavy = output_size[0] * output_size[1], inputs * outputs >= 256**2
+    if window.size == (1, 1):
+        return Product(window, weights_first=heavy and pixels <= 64)
+    if window.dilation != (1, 1):
+        return Kernel(window)
+    if outputs <= NARROW:
+        return Widened(window, pixels=NARROW // outputs + 1)
+    tiled = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1) and min(output_size) >= 6
+    if long_job and tiled and inputs * outputs >= 24 * (inputs + outputs):
+        rows, columns = winograd.tile_counts(window, output_size)
+        return Winograd(window, weights_first=heavy and rows * columns <= 9)
+    if heavy and pixels <= 256 and window.size == (3, 3):
+        return Product(window, weights_first=True)
+    return Kernel(window)

@@ -1,0 +1,39 @@
+"""How a photograph is fitted to a model's input."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Fit = Literal["crop", "squash", "pad"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, then cut the model's input out of the centre.
+
+    Attributes:
+        size: The (height, width) to resize toward. By default the model's input size.
+        fit: "crop" keeps the aspect ratio and covers `size`, "pad" keeps it and stays within
+            `size`, and "squash" stretches to `size`.
+        interpolation: Pillow's filter.
+    """
+
+    size: tuple[int, int] | None = None
+    fit: Fit = "crop"
+    interpolation: Interpolation = "bilinear"
+
+    def __post_init__(self) -> None:
+        for name, kind in (("fit", Fit), ("interpolation", Interpolation)):
+            if getattr(self, name) not in get_args(kind):
+                raise ValueError(f"{name} is one of {get_args(kind)}, not {getattr(self, name)!r}.")
+        if self.size is not None:
+            height, width = self.size
+            object.__setattr__(self, "size", (int(height), int(width)))
+
+    def with_fit(self, fit: Fit | None) -> "Preprocessing":
+        """Another way of fitting. "squash" and "pad" then keep the whole picture."""
+        return (
+            self
+            if fit is None
+            else Preprocessing(self.size if fit == "crop" else None, fit, self.interpolation)
+        )

@@ -1,0 +1,19 @@
+"""Frozen dataclasses that are pytrees."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+Class = TypeVar("Class", bound=type)
+
+
+def static(*, default: Any) -> Any:
+    """A field that is part of the structure: changing it compiles anew."""
+    return field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: Class) -> Class:
+    """Make `cls` a frozen dataclass whose fields, unless `static`, are traced."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))

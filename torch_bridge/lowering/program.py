@@ -1,0 +1,120 @@
+"""Walks an exported program, folding constants in PyTorch and lowering the rest."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from torch_bridge.errors import UnsupportedOperatorError
+from torch_bridge.lowering.builder import Builder, NotLowerable, Value
+from torch_bridge.lowering.registry import find_lowering
+
+# These read nothing but the shape and type of the argument at this position.
+_TEMPLATE_ARGUMENT = {
+    **dict.fromkeys(["new_zeros", "new_ones", "new_full", "new_empty"], 0),
+    **dict.fromkeys(["zeros_like", "ones_like", "full_like", "empty_like", "fill"], 0),
+    **dict.fromkeys(["type_as", "expand_as", "view_as", "reshape_as"], 1),
+}
+# Regions under `no_grad` or `autocast`. The model is the same function without them.
+_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def _short_name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def data_inputs(node: fx.Node) -> list[fx.Node]:
+    """The inputs whose contents the node reads."""
+    template = _TEMPLATE_ARGUMENT.get(_short_name(node))
+    inputs: list[fx.Node] = []
+    fx.map_arg([[a for i, a in enumerate(node.args) if i != template], node.kwargs], inputs.append)
+    return inputs
+
+
+def is_structural(node: fx.Node) -> bool:
+    return node.target is operator.getitem or _short_name(node) in _REGIONS
+
+
+def module_calls(node: fx.Node) -> list[tuple[str, str]]:
+    """The (name, class) of the modules whose `forward` is running, from the outermost in.
+
+    A module's second call is named "name@1", and so on.
+    """
+    calls = []
+    for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
+        _, at, count = key.partition("@")
+        calls.append((path.partition(".")[2] + at + count, str(kind).rpartition(".")[2]))
+    return calls
+
+
+def _unsupported(node: fx.Node, reason: str) -> UnsupportedOperatorError:
+    name, kind = (module_calls(node) or [("", "")])[-1]
+    place = f"module {name!r} ({kind})" if name else f"the model's own forward ({kind})"
+    source = node.meta.get("original_aten", node.target)
+    origin = "" if source == node.target else f" (part of {source})"
+    return UnsupportedOperatorError(f"The operator {node.target}{origin} in {place} {reason}.")
+
+
+class Lowerer:
+    """Lowers one program. `results` holds each node's `Value`, or its tensor if it is constant."""
+
+    def __init__(self, program: ExportedProgram, input_shape: tuple[int, ...]) -> None:
+        self.builder = Builder(input_shape)
+        self.results: dict[fx.Node, Any] = {}
+        tensors = {**program.state_dict, **program.constants}
+        inputs: list[Any] = []
+        for spec in program.graph_signature.input_specs:
+            if spec.kind == InputKind.USER_INPUT:
+                inputs.append(self.builder.input)
+            else:
+                inputs.append(tensors[str(spec.target)].detach())
+                self.builder.name_tensor(inputs[-1], str(spec.target).partition(".")[2])
+        outputs = self._run(program.graph_module, inputs)
+        kinds = [spec.kind for spec in program.graph_signature.output_specs]
+        self.output = outputs[kinds.index(OutputKind.USER_OUTPUT)]
+
+    def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        remaining = iter(inputs)
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                self.results[node] = next(remaining)
+            elif node.op == "get_attr":
+                self.results[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "call_function":
+                try:
+                    self.results[node] = self._call(node)
+                except NotLowerable as refusal:
+                    raise _unsupported(node, str(refusal)) from None
+        return fx.map_arg(module.graph.output_node().args[0], self.results.__getitem__)
+
+    def _call(self, node: fx.Node) -> Any:
+        args: Any
+        kwargs: Any
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.results.__getitem__)
+        name, function = _short_name(node), node.target
+        assert callable(function)
+        if function is operator.getitem:
+            if args[0][args[1]] is None:
+                raise _unsupported(node.all_input_nodes[0], "has a second result that is used")
+            return function(*args)
+        if name in _REGIONS:
+            at = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
+            return self._run(args[at], args[at + 1 :])
+        if name in _TEMPLATE_ARGUMENT:
+            at = _TEMPLATE_ARGUMENT[name]
+            like = node.args[at].meta["val"]  # type: ignore[union-attr]
+            template = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+            args = (*args[:at], template, *args[at + 1 :])
+
+        random = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
+        if not random and not any(isinstance(self.results[i], Value) for i in data_inputs(node)):
+            return function(*args, **kwargs)
+        if lowering := find_lowering(function):
+            return lowering(self.builder, *args, **kwargs)
+        if random:
+            raise NotLowerable("is random even in eval mode")
+        raise NotLowerable("has no lowering to JAX; `torch_bridge.register_lowering` adds one")
