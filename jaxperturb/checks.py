@@ -101,10 +101,15 @@ def check_count(name: str, value: Any, least: int, most: int) -> int:
 
 
 def check_number(name: str, value: Any, least: float = 0, most: float = inf) -> float:
-    if np.ndim(value) or isinstance(value, str) or not (isfinite(value) and least <= value <= most):
+    array = np.asarray(value)
+    if (
+        array.ndim
+        or array.dtype.kind not in "iuf"
+        or not (isfinite(array) and least <= array <= most)
+    ):
         bounds = f"of at least {least:g}" if most == inf else f"from {least:g} to {most:g}"
         raise ValueError(f"{name} is a number {bounds}, not {value!r}.")
-    return float(value)
+    return float(array)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

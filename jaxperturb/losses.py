@@ -13,6 +13,17 @@ def probability(logits: Array, target: ArrayLike) -> Array:
     return jax.nn.softmax(logits)[target]
 
 
+def log_odds(logits: Array, target: ArrayLike) -> Array:
+    """log(p / (1 − p)) of the target, exact even where p rounds to 0 or 1."""
+    others = jnp.where(jnp.arange(len(logits)) == target, -jnp.inf, logits)
+    return logits[target] - jax.nn.logsumexp(others)
+
+
+def cross_entropy(logits: Array, target: ArrayLike) -> Array:
+    """−log p of the target. Through the odds, its gradient survives where p rounds to 1."""
+    return jax.nn.softplus(-log_odds(logits, target))
+
+
 def l1(mask: Array) -> Array:
     """mean |mask|, with derivative 0 at 0."""
     return absolute(mask).mean()

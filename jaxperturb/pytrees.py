@@ -5,7 +5,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 
-Class = TypeVar("Class", bound=type)
+Instance = TypeVar("Instance")
 
 
 def static(*, default: Any) -> Any:
@@ -14,6 +14,6 @@ def static(*, default: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: Class) -> Class:
+def pytree(cls: type[Instance]) -> type[Instance]:
     """Make `cls` a frozen dataclass whose fields, unless `static`, are traced."""
     return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))

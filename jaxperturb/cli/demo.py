@@ -6,7 +6,7 @@ import typer
 from matplotlib.cbook import get_sample_data
 
 from jaxperturb.cli.common import Out, Overwrite, Run, new_run_path
-from jaxperturb.cli.explain import make_job, resolve_options
+from jaxperturb.cli.explain import make_job
 from jaxperturb.cli.model_options import ModelOptions
 
 
@@ -19,6 +19,6 @@ def demo(out: Out = None, overwrite: Overwrite = False) -> None:
     source = ModelOptions()
     model = source.load()
     for method, run in runs.items():
-        run.execute(make_job(model, source, method, resolve_options(method, "default", {})), model)
+        run.execute(make_job(model, source, method), model)
     for run in runs.values():
         typer.echo(f"Look at {next(run.folder.path.glob('pictures/*/figure.png'))}")

@@ -14,6 +14,7 @@ from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
 from jaxperturb.presets import resolve
 
 MethodChoice = StrEnum("MethodChoice", {name: name for name in EXPLAINERS})  # type: ignore[misc]
+_DEFAULT_METHOD = MethodChoice("meaningful")
 
 
 def _shared(text: str) -> Any:
@@ -33,23 +34,22 @@ def _mask_init(text: str) -> Any:
         return text
 
 
-def resolve_options(method: str, preset: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Every setting of the method. One that belongs to another method is refused, not ignored."""
-    presets = EXPLAINERS[method].presets
-    for name, value in given.items():
-        if value is not None and name not in presets["default"]:
-            raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method}.")
-    return {"preset": preset} | resolve(presets, preset, **given)
+def _setting_names(method: str) -> set[str]:
+    return set(EXPLAINERS[method].presets((224, 224))["default"])
 
 
 def make_job(
     model: Classifier,
     source: ModelOptions,
     method: str,
-    options: dict[str, Any],
+    preset: str = "default",
     target: str | None = None,
     seed: int = 0,
+    **given: Any,
 ) -> ExplainJob:
+    options = {"preset": preset} | resolve(
+        EXPLAINERS[method].presets(model.input_shape or ()), preset, **given
+    )
     settings = {"command": "explain", "method": method, "target": target, "seed": seed}
     arguments = options | {"targets": class_argument(target), "key": seed}
     if "mask_init" in options:
@@ -61,9 +61,7 @@ def make_job(
 def explain(
     source: ModelOptions,
     inputs: Inputs,
-    method: Annotated[MethodChoice, typer.Option(help="How to explain.")] = MethodChoice(
-        "meaningful"
-    ),  # noqa: B008
+    method: Annotated[MethodChoice, typer.Option(help="How to explain.")] = _DEFAULT_METHOD,
     target: Annotated[
         str | None, typer.Option(help="A class index or name. By default the prediction.")
     ] = None,
@@ -77,10 +75,12 @@ def explain(
     steps: Annotated[int | None, _shared("The number of updates.")] = None,
     noise_samples: Annotated[int | None, _shared("Noise draws for each step.")] = None,
     lr: Annotated[float | None, _shared("Adam's learning rate.")] = None,
+    beta2: Annotated[float | None, _shared("Adam's decay of squared gradients.")] = None,
     l1: Annotated[float | None, _shared("The weight of the mask's size.")] = None,
     tv: Annotated[float | None, _shared("The weight of the mask's roughness.")] = None,
     mask_init: Annotated[str | None, _shared("ones, zeros, a number or a .npy file.")] = None,
     game: Annotated[str | None, _shared("deletion or preservation.")] = None,
+    objective: Annotated[str | None, _shared("log or probability.")] = None,
     jitter: Annotated[int | None, _shared("Move the image by up to this many pixels.")] = None,
     obfuscation: Annotated[str | None, _only("pixel-mask", "uniform, gaussian or zeros.")] = None,
     maximize_label: Annotated[
@@ -96,8 +96,10 @@ def explain(
 ) -> None:
     """Show which parts of each image make the model see its class."""
     arguments = dict(locals())
-    names = {name for explainer in EXPLAINERS.values() for name in explainer.presets["default"]}
-    options = resolve_options(method.value, preset, {name: arguments[name] for name in names})
+    names = set().union(*map(_setting_names, EXPLAINERS))
+    given = {name: arguments[name] for name in sorted(names) if arguments[name] is not None}
+    for name in given.keys() - _setting_names(method.value):
+        raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method.value}.")
     run = Run("explain", inputs, out, overwrite)
     model = source.load()
-    run.execute(make_job(model, source, method.value, options, target, seed), model, fit)
+    run.execute(make_job(model, source, method.value, preset, target, seed, **given), model, fit)

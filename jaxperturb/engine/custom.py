@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import optax
@@ -13,7 +13,7 @@ from jaxperturb.engine.loop import Optimized, Progress, run
 from jaxperturb.engine.method import Method, Task, Terms
 from jaxperturb.pytrees import pytree, static
 
-Optimizer = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 
 
 class _Functions(NamedTuple):

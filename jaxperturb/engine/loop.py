@@ -57,12 +57,13 @@ def make_tasks(
     if not (usable := np.isfinite(logits.max(1))).all():
         raise ValueError(f"The model's logits are NaN or infinite for image {usable.argmin()}.")
     targets = logits.argmax(1) if targets is None else targets
-    classes = check_classes("targets", targets, *logits.shape, model.class_names)
+    classes = check_classes("targets", targets, len(logits), logits.shape[1], model.class_names)
     data = jax.tree.map(np.asarray, data)
     for leaf in jax.tree.leaves(data):
         if leaf.shape[:1] != (len(pixels),):
             raise ValueError(f"data has shape {leaf.shape}, but there are {len(pixels)} images.")
-    return Task(pixels, classes, logits, data)
+    fields: tuple[Any, ...] = pixels, classes, logits, data
+    return Task(*fields)
 
 
 def run(
@@ -131,7 +132,7 @@ class _Wave:
         self.model, self.method, self.key, self.schedule = model, method, key, schedule
         self.ids = [ids for _, ids in chunks]
         self.states = [programs.begin(model, method, tasks, key, ids) for tasks, ids in chunks]
-        self.histories: list[list[Terms]] = [[] for _ in chunks]
+        self.histories: list[list[dict[str, np.ndarray]]] = [[] for _ in chunks]
 
     def _arguments(self, chunk: int, span: Span) -> tuple:
         return self.model, self.method, self.states[chunk], self.key, self.ids[chunk], span

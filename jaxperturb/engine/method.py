@@ -114,8 +114,8 @@ class Method:
         """One update, and the terms before it. Only a stochastic model needs `key`."""
         samples = max((len(leaf) for leaf in jax.tree.leaves(noise)), default=1)
         keys = None if key is None else sample_keys(key, jnp.arange(samples))
-        batch = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (state, noise, keys))
-        measured = self.measure(model, *batch, jnp.full(samples, 1 / samples))
+        states, noise, keys = jax.tree.map(lambda x: jnp.expand_dims(x, 0), (state, noise, keys))
+        measured = self.measure(model, states, noise, keys, jnp.full(samples, 1 / samples))
         return self.update(state, *jax.tree.map(lambda leaf: leaf[0], measured))
 
     def begin(self, model: Classifier, task: Task, key: Array) -> State:

@@ -62,7 +62,7 @@ def make_explanation(
         **maps,
         targets=targets,
         history=history,
-        predictions=logits.argmax(1).astype(np.int32),  # type: ignore[arg-type]
+        predictions=logits.argmax(1).astype(np.int32),
         probability=_probability(logits, targets),  # type: ignore[arg-type]
         perturbed_probability=_probability(after, targets),  # type: ignore[arg-type]
     )

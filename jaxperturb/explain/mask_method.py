@@ -8,7 +8,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxperturb.checks import check_choice, check_count, check_images, check_number
+from jaxperturb import losses
+from jaxperturb.checks import check_choice, check_count, check_number
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_SAMPLES, run
 from jaxperturb.engine.method import Method, State, Task
@@ -17,6 +18,7 @@ from jaxperturb.ops.filters import shift
 from jaxperturb.pytrees import pytree, static
 
 Game = Literal["preservation", "deletion"]
+Objective = Literal["probability", "log"]
 MaskInit = Literal["ones", "zeros"] | float | np.ndarray | Array
 
 _NAMED_STARTS = {"ones": 1.0, "zeros": 0.0}
@@ -36,14 +38,18 @@ class MaskMethod(Method):
     lr: float
     l1: float
     tv: float
+    beta2: float = 0.999
     game: Game = static(default="preservation")
+    objective: Objective = static(default="probability")
     jitter: int = static(default=0)
 
     def check(self) -> None:
         """Refuse settings out of range. They must be concrete, so this is for the host."""
         for name in ("lr", "l1", "tv"):
             check_number(name, getattr(self, name))
+        check_number("beta2", self.beta2, 0, 0.99999)
         check_choice("game", self.game, get_args(Game))
+        check_choice("objective", self.objective, get_args(Objective))
         check_count("jitter", self.jitter, 0, 1024)
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -75,6 +81,12 @@ class MaskMethod(Method):
     def jittered(self, image: Array, offset: Array | None) -> Array:
         return image if offset is None else shift(image, offset)
 
+    def log_distortion(self, logits: Array, target: Array) -> Array:
+        """−log p to preserve, −log(1 − p) to delete. Unlike p, it is not flat far from the goal."""
+        if self.game == "preservation":
+            return losses.cross_entropy(logits, target)
+        return jax.nn.softplus(losses.log_odds(logits, target))
+
     def marked(self, mask: Array) -> Array:
         """The part of the mask that the game wants small, and that the saliency shows."""
         return mask if self.game == "preservation" else 1 - mask
@@ -83,14 +95,14 @@ class MaskMethod(Method):
         return jnp.clip(params, 0, 1)
 
     def optimizer(self) -> optax.GradientTransformation:
-        return optax.adam(self.lr)
+        return optax.adam(self.lr, b2=self.beta2)
 
 
 def explain_with(
     kind: type[MaskMethod],
     settings: dict[str, Any],
     model: Classifier,
-    images: Any,
+    pixels: np.ndarray,
     targets: Any,
     *,
     key: Array | int,
@@ -106,7 +118,6 @@ def explain_with(
     if not (method.has_noise() or method.jitter or model.stochastic):
         samples = 1  # they would all be the same
 
-    pixels = check_images(images, model.input_shape)
     shape = (len(pixels), *method.mask_shape(pixels.shape[1:]))
     start = np.asarray(_start_values(mask_init), np.float32)
     if start.shape not in ((), shape[1:], shape):

@@ -1,5 +1,6 @@
 """Meaningful Perturbations (Fong and Vedaldi, ICCV 2017)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -9,15 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.checks import check_choice, check_count, check_number
+from jaxperturb.checks import check_choice, check_count, check_images, check_number
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import Progress
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
-from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, explain_with
+from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
 from jaxperturb.ops.filters import blend, gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import normal
-from jaxperturb.presets import resolve
+from jaxperturb.presets import Presets, resolve
 from jaxperturb.pytrees import pytree, static
 
 Fill = Literal["blur", "constant", "noise"]
@@ -26,6 +27,8 @@ _PUBLISHED = {
     "steps": 100,
     "noise_samples": 1,
     "mask_init": "ones",
+    "beta2": 0.999,
+    "objective": "probability",
     "lr": 0.2,
     "l1": 0.01,
     "tv": 0.02,
@@ -51,11 +54,24 @@ _AUTHORS = _PUBLISHED | {
     "mask_blur": 5.0,
     "jitter": 4,
 }
-PRESETS = {
-    "default": _AUTHORS | {"steps": 150, "l1": 1.0, "noise_std": 0.1, "noise_samples": 2},
-    "published": _PUBLISHED,
-    "authors": _AUTHORS,
-}
+
+
+def presets(size: Sequence[int]) -> Presets:
+    """The settings for images of this (H, W)."""
+    scale = min(size[:2]) / 224
+    default = _AUTHORS | {
+        "steps": 100,
+        "objective": "log",
+        "beta2": 0.9,
+        "l1": 2.0,
+        "tv": 15.0,
+        "noise_std": 0.1,
+        "mask_size": min(28, *size[:2]),
+        "blur_sigma": 10 * scale,
+        "mask_blur": 5 * scale,
+        "jitter": round(4 * scale),
+    }
+    return {"default": default, "published": _PUBLISHED, "authors": _AUTHORS}
 
 
 class Noise(NamedTuple):
@@ -73,7 +89,7 @@ class MeaningfulPerturbation(MaskMethod):
     z = U(m)·x + (1 − U(m))·b + noise,   loss = p(z) + l1·mean|1 − m| + tv·TV_β(m)
 
     The noise has `noise_std` after the model's normalisation. The preservation game has 1 − p(z)
-    and |m|.
+    and |m|. The log objective has −log(1 − p(z)) to delete, and −log p(z) to preserve.
     """
 
     lr: float = 0.2
@@ -141,6 +157,8 @@ class MeaningfulPerturbation(MaskMethod):
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         probability = losses.probability(logits, task.target)
         distortion = probability if self.game == "deletion" else 1 - probability
+        if self.objective == "log":
+            distortion = self.log_distortion(logits, task.target)
         return distortion, {"distortion": distortion, "probability": probability}
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
@@ -164,6 +182,7 @@ def meaningful_perturbation(
     preset: str | None = None,
     steps: int | None = None,
     lr: float | None = None,
+    beta2: float | None = None,
     l1: float | None = None,
     tv: float | None = None,
     tv_beta: float | None = None,
@@ -172,6 +191,7 @@ def meaningful_perturbation(
     mask_size: int | tuple[int, int] | None = None,
     mask_init: MaskInit | None = None,
     game: Game | None = None,
+    objective: Objective | None = None,
     fill: Fill | None = None,
     blur_sigma: float | None = None,
     blur_size: int | None = None,
@@ -187,7 +207,8 @@ def meaningful_perturbation(
     that are not listed are those of `optimize`.
 
     Args:
-        lr, l1, tv, tv_beta: Adam's rate, the two penalties' weights, and TV's exponent.
+        lr, beta2: Adam's rate, and the decay of its squared gradients.
+        l1, tv, tv_beta: The weights of the mask's size and roughness, and the roughness's exponent.
         noise_std: Of Gaussian noise added after the model's normalisation.
         noise_samples: The draws of noise and jitter that each step averages over.
         mask_size: The mask's side, or its (height, width).
@@ -197,13 +218,17 @@ def meaningful_perturbation(
             "noise" around that colour.
         blur_sigma, blur_size: The fill's blur. The size is 11 when published, otherwise out to 3σ.
         mask_blur: σ of a blur on the upsampled mask, in pixels.
+        objective: "probability" as published, or "log", which still has a gradient where the
+            model is sure.
         jitter: The image moves under the mask by up to this many pixels.
     """
+    images = check_images(images, model.input_shape)
     settings = resolve(
-        PRESETS,
+        presets(images.shape[1:]),
         preset,
         steps=steps,
         lr=lr,
+        beta2=beta2,
         l1=l1,
         tv=tv,
         tv_beta=tv_beta,
@@ -212,6 +237,7 @@ def meaningful_perturbation(
         mask_size=tuple(mask_size) if isinstance(mask_size, list) else mask_size,
         mask_init=mask_init,
         game=game,
+        objective=objective,
         fill=fill,
         blur_sigma=blur_sigma,
         blur_size=blur_size,

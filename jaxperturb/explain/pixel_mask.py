@@ -1,5 +1,6 @@
 """PixelMask (Kolek, Windesheim, Andrade-Loarca, Kutyniok and Levie, CVPR 2023)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -8,16 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.checks import check_choice
+from jaxperturb.checks import check_choice, check_images
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import Progress
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
-from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, explain_with
-from jaxperturb.ops.noise import normal, uniform
-from jaxperturb.presets import resolve
+from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
 from jaxperturb.ops.filters import blend
-from jaxperturb.ops.kinks import clamp
+from jaxperturb.ops.kinks import absolute, clamp
+from jaxperturb.ops.noise import normal, uniform
+from jaxperturb.presets import Presets, resolve
 from jaxperturb.pytrees import pytree, static
 
 Obfuscation = Literal["uniform", "gaussian", "zeros"]
@@ -26,6 +27,8 @@ _PUBLISHED = {
     "steps": 300,
     "noise_samples": 16,
     "mask_init": "ones",
+    "beta2": 0.999,
+    "objective": "probability",
     "lr": 0.1,
     "l1": 1.0,
     "tv": 0.0,
@@ -34,10 +37,22 @@ _PUBLISHED = {
     "game": "preservation",
     "jitter": 0,
 }
-PRESETS = {
-    "default": _PUBLISHED | {"steps": 150, "noise_samples": 4, "tv": 10.0, "jitter": 4},
-    "published": _PUBLISHED,
-}
+
+
+def presets(size: Sequence[int]) -> Presets:
+    """The settings for images of this (H, W)."""
+    scale = min(size[:2]) / 224
+    default = _PUBLISHED | {
+        "steps": 100,
+        "noise_samples": 2,
+        "objective": "log",
+        "lr": 0.05,
+        "beta2": 0.9,
+        "l1": 4.0,
+        "tv": 100 * scale**2,  # the same shape has steps of 1 / scale between pixels
+        "jitter": round(4 * scale),
+    }
+    return {"default": default, "published": _PUBLISHED}
 
 
 class Noise(NamedTuple):
@@ -49,11 +64,12 @@ class Noise(NamedTuple):
 
 @pytree
 class PixelMask(MaskMethod):
-    """One mask value for each pixel, against fresh noise v. The fields default to the published ones.
+    """One mask value for each pixel, against fresh noise v. The defaults are the published ones.
 
     z = clamp(m·x + (1 − m)·v),   loss = (r − p(z))² + l1·mean|m| + tv·(Σ Δrow² + Σ Δcol²)/(H·W)
 
     r is 1 with `maximize_label`, and otherwise p(x). The deletion game has r = 0 and |1 − m|.
+    The log objective has |log r − log p(z)| to preserve, and −log(1 − p(z)) to delete.
     """
 
     lr: float = 0.1
@@ -93,9 +109,17 @@ class PixelMask(MaskMethod):
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         probability = losses.probability(logits, task.target)
-        held = 1 if self.maximize_label else losses.probability(task.logits, task.target)
-        goal = 0 if self.game == "deletion" else held
-        distortion = jnp.square(goal - probability)
+        holds_own = self.game == "preservation" and not self.maximize_label
+        if self.objective == "log":
+            goal = self.log_distortion(task.logits, task.target) if holds_own else 0
+            distortion = absolute(self.log_distortion(logits, task.target) - goal)
+        else:
+            goal = (
+                losses.probability(task.logits, task.target)
+                if holds_own
+                else int(self.game == "preservation")
+            )
+            distortion = jnp.square(goal - probability)
         return distortion, {"distortion": distortion, "probability": probability}
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
@@ -120,12 +144,14 @@ def pixel_mask(
     steps: int | None = None,
     noise_samples: int | None = None,
     lr: float | None = None,
+    beta2: float | None = None,
     l1: float | None = None,
     tv: float | None = None,
     obfuscation: Obfuscation | None = None,
     mask_init: MaskInit | None = None,
     maximize_label: bool | None = None,
     game: Game | None = None,
+    objective: Objective | None = None,
     jitter: int | None = None,
     ids: Any = None,
     progress: Progress | None = None,
@@ -138,26 +164,32 @@ def pixel_mask(
 
     Args:
         noise_samples: The fills that each step averages over.
-        lr, l1, tv: Adam's rate, and the weights of the mask's size and roughness.
+        lr, beta2: Adam's rate, and the decay of its squared gradients.
+        l1, tv: The weights of the mask's size and roughness.
         obfuscation: The fill: "uniform" or "gaussian" noise with the image's own mean and
             spread, or "zeros".
         mask_init: "ones", "zeros", a number, one (H, W) mask, or one for each image.
         maximize_label: Aim for a probability of 1, instead of the untouched image's.
         game: "preservation", or "deletion" for the fewest pixels whose removal loses the class.
+        objective: "probability" as published, or "log", which still has a gradient where the
+            model is sure.
         jitter: The image moves under the mask by up to this many pixels.
     """
+    images = check_images(images, model.input_shape)
     settings = resolve(
-        PRESETS,
+        presets(images.shape[1:]),
         preset,
         steps=steps,
         noise_samples=noise_samples,
         lr=lr,
+        beta2=beta2,
         l1=l1,
         tv=tv,
         obfuscation=obfuscation,
         mask_init=mask_init,
         maximize_label=maximize_label,
         game=game,
+        objective=objective,
         jitter=jitter,
     )
     options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}

@@ -63,7 +63,7 @@ class Graph:
         x: Array,
         hooks: Mapping[str, Callable[[Array], Array]] | None = None,
     ) -> Array:
-        """Run on a batch. A hook sees the value of the node that it is named for, and replaces it."""
+        """Run on a batch. A hook, named for a node, sees that node's value and replaces it."""
         hooks = hooks or {}
         values = {**weights, INPUT: hooks[INPUT](x) if INPUT in hooks else x}
         for node in self.nodes:

@@ -21,12 +21,12 @@ from jaxperturb.presets import Presets
 
 class Explainer(NamedTuple):
     function: Callable[..., Explanation]
-    presets: Presets
+    presets: Callable[[Sequence[int]], Presets]
 
 
 EXPLAINERS = {
-    "pixel-mask": Explainer(pixel_mask.pixel_mask, pixel_mask.PRESETS),
-    "meaningful": Explainer(meaningful.meaningful_perturbation, meaningful.PRESETS),
+    "pixel-mask": Explainer(pixel_mask.pixel_mask, pixel_mask.presets),
+    "meaningful": Explainer(meaningful.meaningful_perturbation, meaningful.presets),
 }
 
 

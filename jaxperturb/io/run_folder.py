@@ -34,7 +34,7 @@ def spreadsheet_cell(value: Any) -> Any:
 
 
 class RunFolder:
-    """Nothing on disk changes until the first row, so a run that cannot start destroys nothing."""
+    """Nothing on disk changes until `start`, so a run that cannot start destroys nothing."""
 
     def __init__(self, path: Path, *, overwrite: bool = False, inputs: Sequence[Path] = ()) -> None:
         self.path = path
@@ -69,10 +69,6 @@ class RunFolder:
             file.write(json.dumps(record, indent=2) + "\n")
         self._columns = columns
         self._write_row(dict(zip(columns, columns, strict=True)), "w")
-
-    @property
-    def started(self) -> bool:
-        return bool(self._columns)
 
     def add(
         self,

@@ -71,7 +71,8 @@ def run_job(
     if batch_size is None:
         capacity = model.capacity(model.input_shape or ())
         batch_size = capacity.lanes * capacity.batch
-    failures = 0
+    done = 0
+    waiting: list[tuple[Input, np.ndarray | UnreadableImageError]] = []
     for first in range(0, len(inputs), batch_size):
         batch = inputs[first : first + batch_size]
         loaded = dict(zip(batch, map_in_order(read, batch, usable_cores()), strict=True))
@@ -80,19 +81,23 @@ def run_job(
         outcomes = iter(
             job(np.stack(list(images.values())), list(images), progress) if images else ()
         )
-        for item, image in loaded.items():
+        # The folder is touched only once there is a result, so a typo cannot cost an earlier run.
+        waiting += loaded.items()
+        if images and not done:
+            folder.start({**job.settings, **_describe(model, fit)}, [*COMMON_COLUMNS, *job.columns])
+        done += len(images)
+        while done and waiting:
+            item, image = waiting.pop(0)
             row = {"file": str(item.path), "name": item.name, "id": item.id}
             if isinstance(image, UnreadableImageError):
-                failures += 1
-                outcome = Outcome({"status": "unreadable", "error": image.reason}, {}, {})
+                folder.add(row | {"status": "unreadable", "error": image.reason})
             else:
-                row, outcome = row | {"status": "ok"}, next(outcomes)
-            if not folder.started:
-                settings = {**job.settings, **_describe(model, fit)}
-                folder.start(settings, [*COMMON_COLUMNS, *job.columns])
-            folder.add({**row, **outcome.row}, outcome.arrays, outcome.pictures)
+                outcome = next(outcomes)
+                folder.add({**row, "status": "ok", **outcome.row}, outcome.arrays, outcome.pictures)
         observer.advanced(first + len(batch))
-    return failures
+    if not done:
+        raise ValueError("None of the images could be read.")
+    return len(inputs) - done
 
 
 def _share_of(advanced: Callable[[float], None], first: int, count: int) -> Progress:

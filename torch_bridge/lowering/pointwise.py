@@ -13,9 +13,9 @@ from torch_bridge.lowering.registry import lowers
 Number = Operand | float
 
 _SAME_NAME = """
-    relu hardsigmoid hardswish silu mish sigmoid tanh mul pow maximum minimum neg abs exp log sqrt
-    rsqrt reciprocal erf sin cos sign floor round.default detach eq ne lt le gt ge logical_not
-    logical_and logical_or where.self where.ScalarSelf where.ScalarOther where.Scalar
+    relu hardsigmoid hardswish silu mish sigmoid tanh mul pow maximum minimum neg abs exp expm1 log
+    log1p sqrt rsqrt reciprocal erf sin cos sign floor round.default detach eq ne lt le gt ge
+    logical_not logical_and logical_or where.self where.ScalarSelf where.ScalarOther where.Scalar
 """
 _RENAMED = {"max.other": "maximum", "min.other": "minimum", "true_divide": "div"}
 

@@ -71,7 +71,8 @@ class Lowerer:
             if spec.kind == InputKind.USER_INPUT:
                 inputs.append(self.builder.input)
             else:
-                inputs.append(tensors[str(spec.target)].detach())
+                constant = tensors[str(spec.target)]
+                inputs.append(constant.detach() if torch.is_tensor(constant) else constant)
                 self.builder.name_tensor(inputs[-1], str(spec.target).partition(".")[2])
         outputs = self._run(program.graph_module, inputs)
         kinds = [spec.kind for spec in program.graph_signature.output_specs]
@@ -98,7 +99,7 @@ class Lowerer:
         name, function = _short_name(node), node.target
         assert callable(function)
         if function is operator.getitem:
-            if args[0][args[1]] is None:
+            if args[0][args[1]] is None and node.users:
                 raise _unsupported(node.all_input_nodes[0], "has a second result that is used")
             return function(*args)
         if name in _REGIONS:

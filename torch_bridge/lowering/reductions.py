@@ -67,14 +67,20 @@ def _vector_norm(
     return reduce_over("sum" if p == 1 else "amax", b, b.elementwise("abs", x), dims, keepdim)
 
 
-@lowers("var.correction")
-def _variance(
+@lowers("std.correction")
+def _deviation(
     b: Builder, x: Value, dims: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Value:
+    """As a norm, whose gradient at 0 is 0, where a square root's would be NaN."""
     centred = b.elementwise("sub", x, reduce_over("mean", b, x, dims, keepdim=True))
-    squares = reduce_over("sum", b, b.elementwise("mul", centred, centred), dims, keepdim)
-    count = prod(x.sizes(_normalize_dims(x, dims)))
-    return b.elementwise("div", squares, count - (1 if correction is None else correction))
+    freedom = prod(x.sizes(_normalize_dims(x, dims))) - (1 if correction is None else correction)
+    return b.elementwise("div", reduce_over("norm", b, centred, dims, keepdim), freedom**0.5)
+
+
+@lowers("var.correction")
+def _variance(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
+    deviation = _deviation(b, x, *args, **kwargs)
+    return b.elementwise("mul", deviation, deviation)
 
 
 def softmax_along(op: str, b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:

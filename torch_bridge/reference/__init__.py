@@ -1,0 +1,10 @@
+"""Every method in short, plain PyTorch: the oracle and the speed baseline.
+
+It shares no maths with the JAX side, or it could not catch a mistake there. Images are
+(N, C, H, W) in [0, 1], and `model` maps them to logits.
+"""
+
+from torch_bridge.reference.masks import MaskResult, meaningful_perturbation, pixel_mask
+from torch_bridge.reference.normalized import Normalized
+
+__all__ = ["MaskResult", "Normalized", "meaningful_perturbation", "pixel_mask"]

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+# `make EXTRAS=dev,cuda test` on a machine with an NVIDIA GPU
+EXTRAS ?= dev
+BIN := $(VENV)/bin
+
+.PHONY: install demo test lint benchmark
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: install
+	$(BIN)/jaxperturb demo
+
+test: install
+	$(BIN)/pytest -q --numprocesses 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: install
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,1 @@
+"""jaxperturb beside PyTorch and its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,94 @@
+"""Times jaxperturb beside PyTorch. Run it on an idle machine."""
+
+import argparse
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+# Both frameworks share the card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import torch
+
+from benchmarks.case import OURS
+from benchmarks.cases import CASES
+from benchmarks.measure import measure
+from benchmarks.workload import Workload
+from jaxperturb.ops.devices import default_device, usable_cores
+
+MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv3_small_100.lamb_in1k"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, default=["pixel-mask"])
+    add("--models", nargs="+", default=MODELS, help="names that torch_bridge.load takes")
+    add("--size", nargs=2, type=int, metavar=("H", "W"), help="instead of each model's own")
+    add("--random-weights", action="store_true", help="download nothing")
+    add("--device", choices=["cpu", "gpu"], help="by default JAX's own choice")
+    add("--repeats", type=int, default=5)
+    add(
+        "--skip",
+        nargs="+",
+        default=[],
+        metavar="CONTENDER",
+        help="such as compiled, which is slow to build",
+    )
+    add("--no-first-calls", action="store_true", help="skip first-call time and peak memory")
+    add("--json", type=Path, default=Path("benchmark.json"))
+    return parser
+
+
+def _report(result: dict[str, Any]) -> None:
+    print(f"\n{result['case']} on {result['model']} {result['input_shape']}: {result['work']}")
+    for kind, label in {OURS: OURS, **result["baselines"]}.items():
+        figures = result["contenders"][label]
+        title = kind if kind == label else f"{kind} ({label})"
+        line = f"  {title:24}{figures['milliseconds_per_unit']:9.2f} ms"
+        line += f"{result['ratios'][kind]:7.2f}x" if kind != OURS else " " * 8
+        if "first_call_seconds" in figures:
+            line += f"   first call {figures['first_call_seconds']:5.1f} s"
+            line += f"   peak {figures['peak_megabytes']:5.0f} MB"
+        print(line, result["notes"].get(label, ""), flush=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    if arguments.device:
+        # Through the environment too, for the processes that time first calls.
+        os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda"}[arguments.device]
+        jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+    # On a GPU, JAX uses TF32 for matrix products as well as for convolutions.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    record: dict[str, Any] = {
+        "device": default_device().device_kind,
+        "cores": usable_cores(),
+        "python": platform.python_version(),
+        "versions": {name: version(name) for name in ("jax", "torch", "timm", "torchvision")},
+        "random_weights": arguments.random_weights,
+        "results": [],
+    }
+    print({name: value for name, value in record.items() if name != "results"})
+    for name in arguments.models:
+        workload = Workload(name, arguments.random_weights, arguments.size)
+        for case in arguments.cases:
+            torch.compiler.reset()
+            result = measure(
+                case,
+                workload,
+                repeats=arguments.repeats,
+                skip=arguments.skip,
+                first_calls=not arguments.no_first_calls,
+            )
+            _report(result)
+            record["results"].append(result)
+            arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

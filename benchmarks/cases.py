@@ -1,0 +1,15 @@
+"""Every benchmark, by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks import masks
+from benchmarks.case import Case
+from benchmarks.workload import Workload
+
+CASES: dict[str, Callable[[Workload], Case]] = {
+    "pixel-mask": partial(masks.pixel_mask, count=1, samples=16, steps=10),
+    "pixel-mask-batch": partial(masks.pixel_mask, count=8, samples=2, steps=10),
+    "meaningful": partial(masks.meaningful, count=1, samples=1, steps=100),
+    "meaningful-batch": partial(masks.meaningful, count=8, samples=1, steps=20),
+}

@@ -1,0 +1,68 @@
+"""What a careful PyTorch user does for speed. The fastest of these is the "tuned" baseline."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+
+def folded(module: nn.Module, example: Tensor) -> nn.Module:
+    """A copy with each BatchNorm folded into the convolution that feeds it."""
+    module = copy.deepcopy(module)
+    outputs: list[tuple[Tensor, nn.Conv2d]] = []
+    pairs: list[tuple[Any, Any]] = []
+
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(layer, nn.Conv2d):
+            outputs.append((output, layer))
+        else:
+            pairs.extend((conv, layer) for made, conv in outputs if made is inputs[0])
+
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)]
+    hooks = [layer.register_forward_hook(record) for layer in layers]
+    module(example)
+    for hook in hooks:
+        hook.remove()
+    names = {layer: name for name, layer in module.named_modules()}
+    for conv, norm in pairs:
+        conv.weight, conv.bias = fuse_conv_bn_weights(
+            conv.weight,
+            conv.bias,
+            norm.running_mean,
+            norm.running_var,
+            norm.eps,
+            norm.weight,
+            norm.bias,
+        )
+        # timm keeps the activation inside its norm layers.
+        module.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))
+    return module.requires_grad_(False)
+
+
+class _ChannelsLast(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module.to(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.module(x.contiguous(memory_format=torch.channels_last))
+
+
+def _channels_last(module: nn.Module, example: Tensor) -> nn.Module:
+    return _ChannelsLast(folded(module, example))
+
+
+def _compiled(module: nn.Module, example: Tensor) -> Any:
+    mode = "reduce-overhead" if example.is_cuda else None  # CUDA graphs
+    return torch.compile(_channels_last(module, example), mode=mode, dynamic=False)
+
+
+VARIANTS: dict[str, Callable[[nn.Module, Tensor], Any]] = {
+    "plain": lambda module, example: module,
+    "folded": folded,
+    "channels-last": _channels_last,
+    "compiled": _compiled,
+}

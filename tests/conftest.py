@@ -1,0 +1,96 @@
+import os
+from pathlib import Path
+
+# PyTorch shares the card with JAX in these tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+import jaxperturb as jp
+import torch_bridge as tb
+from tests.helpers import tiny_module
+
+jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+torch.backends.cudnn.allow_tf32 = False
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],  # shrinking would compile hundreds of programs
+    max_examples=int(os.environ.get("EXAMPLES", "12")),
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of recorded results and public data, which lies beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "golden").is_dir():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"the recorded results and photographs are not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photographs(shared):
+    return sorted((shared / "data/imagenet200").glob("*.JPEG"))
+
+
+@pytest.fixture(scope="session")
+def module():
+    return tiny_module()
+
+
+@pytest.fixture(scope="session")
+def model(module):
+    names = [f"thing {index}" for index in range(8)] + ["tabby, tabby cat", "=cmd $x_$ [/b]"]
+    return tb.convert(module, (20, 24, 3), (0.5, 0.4, 0.3), (0.2, 0.3, 0.25), class_names=names)
+
+
+@pytest.fixture(scope="session")
+def model_file(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "tiny.safetensors"
+    jp.save_model(model, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def images():
+    return np.random.default_rng(0).random((5, 20, 24, 3), np.float32)
+
+
+@pytest.fixture(scope="session")
+def resnet18_source():
+    return tb.load_source("resnet18.a1_in1k")
+
+
+@pytest.fixture(scope="session")
+def resnet18(resnet18_source):
+    return tb.convert(**vars(resnet18_source))
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows with every program that XLA compiles."""
+    events = []
+
+    def listener(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)

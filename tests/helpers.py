@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+import torch_bridge as tb
+
+
+def tiny_module():
+    """The recorded classifier's architecture, with weights large enough to give sure answers."""
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        module = nn.Sequential(
+            nn.Conv2d(3, 8, 3, 2, 1),
+            nn.SiLU(),
+            nn.Conv2d(8, 16, 3, 2, 1),
+            nn.SiLU(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(16, 10),
+        )
+    for parameter in module.requires_grad_(False).parameters():
+        parameter *= 3
+    return module.eval()
+
+
+def channels_first(array):
+    return torch.tensor(np.asarray(array)).movedim(-1, -3)
+
+
+def channels_last(tensor):
+    return tensor.detach().movedim(-3, -1).numpy()
+
+
+def random_array(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Within `tolerance` of the largest entry."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected)
+
+
+def torch_pass(module, pixels):
+    """Logits, a fixed direction, and the input gradient along it."""
+    x = channels_first(pixels).requires_grad_()
+    logits = module(x.clone())
+    direction = random_array(*logits.shape, seed=1)
+    (gradient,) = torch.autograd.grad(logits, x, torch.tensor(direction).to(logits))
+    return logits.detach().numpy(), direction, channels_last(gradient)
+
+
+@jax.jit
+def jax_pass(model, pixels, direction):
+    logits, pull_back = jax.vjp(model.apply, pixels)
+    return logits, pull_back(direction)[0]
+
+
+class Probe(nn.Module):
+    """Any function of (N, C, H, W) as a classifier whose logits are all of its results."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x).reshape(len(x), -1) * 2
+
+
+def assert_converts(module, pixels, tolerance=2e-5):
+    """Both forms give PyTorch's logits and input gradient."""
+    logits, direction, gradient = torch_pass(module.eval(), pixels)
+    model = tb.convert(module, pixels.shape[1:])
+    frozen = model.frozen()
+    for form in [model] + [frozen] * (frozen.function.nodes != model.function.nodes):
+        ours = jax_pass(form, pixels, direction)
+        assert_close(ours[0], logits, tolerance)
+        assert_close(ours[1], gradient, tolerance)
+    return model

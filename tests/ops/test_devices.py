@@ -1,0 +1,41 @@
+from types import SimpleNamespace
+
+import jax
+import pytest
+import torchvision
+
+import torch_bridge as tb
+from jaxperturb.graph.freeze import freeze
+from jaxperturb.ops.devices import MEGABYTE, Footprint, capacity, usable_cores
+
+
+def gpu(gigabytes):
+    limit = {"bytes_limit": gigabytes * 1024 * MEGABYTE}
+    return SimpleNamespace(platform="gpu", memory_stats=lambda: limit)
+
+
+@pytest.mark.parametrize("gigabytes", [2, 8, 24])
+def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes):
+    footprint = Footprint(100 * MEGABYTE, 150 * MEGABYTE)
+    room = capacity(gpu(gigabytes), footprint)
+    assert room.lanes == 1
+    assert 0.15 < room.batch * footprint.activations / (gigabytes * 1024 * MEGABYTE) <= 0.5
+
+
+def test_a_cpu_has_a_lane_for_each_core_and_huge_images_go_one_by_one():
+    room = capacity(jax.devices("cpu")[0], Footprint(MEGABYTE, 5000 * MEGABYTE))
+    assert (room.lanes, room.batch) == (usable_cores(), 1)
+
+
+def test_the_gpu_form_leaves_convolutions_to_cudnn(monkeypatch):
+    model = tb.convert(torchvision.models.resnet18(), (32, 32, 3))
+    monkeypatch.setattr(jax, "device_put", lambda weights, device: weights)
+    graph, weights = freeze(model.function, model.weights, gpu(8), long_job=True)
+    monkeypatch.undo()
+    assert "batch_norm" not in {node.op for node in graph.nodes}
+
+    gradient = jax.jit(jax.grad(lambda x, weights: graph(weights, x).sum()))
+    x = jax.ShapeDtypeStruct((2, 32, 32, 3), "float32")
+    text = jax.export.export(gradient, platforms=["cuda"])(x, weights).mlir_module()
+    assert text.count("stablehlo.convolution") == 2 * 20
+    assert "custom_call" not in text

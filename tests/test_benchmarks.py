@@ -1,0 +1,40 @@
+"""That the benchmarks run and check their results. Nothing here asserts a speed."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks.__main__ import main
+from benchmarks.case import require_close
+from benchmarks.tuning import VARIANTS
+from benchmarks.workload import Workload
+from tests.helpers import assert_close
+
+
+def test_an_offline_run_prints_ratios_and_writes_json(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    options = "--models test_resnet --random-weights --size 32 32 --repeats 1 --no-first-calls"
+    main([*options.split(), "--skip", "compiled", "--json", str(tmp_path / "out.json")])
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    seconds = {label: figures["seconds"][0] for label, figures in result["contenders"].items()}
+    ours = seconds.pop("jaxperturb")
+    assert result["ratios"] == {
+        "plain": seconds["plain"] / ours,
+        "tuned": min(seconds.values()) / ours,
+    }
+    assert f"{result['ratios']['plain']:.2f}x" in capsys.readouterr().out
+
+
+def test_the_tuned_baseline_has_no_batch_norm_and_the_same_logits():
+    workload = Workload("mobilenetv3_small_050", True, (32, 32))
+    pixels = workload.tensor(workload.images(2))
+    tuned = VARIANTS["channels-last"](workload.module, pixels)
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in tuned.modules())
+    assert_close(tuned(pixels).cpu(), workload.module(pixels).cpu(), 1e-4)
+
+
+@pytest.mark.parametrize("wrong", [1.1, float("nan")])
+def test_a_wrong_result_is_not_timed(wrong):
+    with pytest.raises(AssertionError, match="not timing"):
+        require_close("loss", [wrong], [1.0], 0.01)
