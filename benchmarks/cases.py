@@ -5,6 +5,8 @@ from functools import partial
 
 from benchmarks import masks
 from benchmarks.case import Case
+from benchmarks.grad_cam import grad_cam
+from benchmarks.gradient import gradient
 from benchmarks.workload import Workload
 
 CASES: dict[str, Callable[[Workload], Case]] = {
@@ -12,4 +14,7 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "pixel-mask-batch": partial(masks.pixel_mask, count=8, samples=2, steps=10),
     "meaningful": partial(masks.meaningful, count=1, samples=1, steps=100),
     "meaningful-batch": partial(masks.meaningful, count=8, samples=1, steps=20),
+    "gradient": partial(gradient, count=8, steps=4),
+    "grad-cam": partial(grad_cam, count=1),
+    "grad-cam-batch": partial(grad_cam, count=16),
 }

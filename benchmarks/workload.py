@@ -5,12 +5,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from matplotlib.cbook import get_sample_data
-from PIL import Image
 from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb.io.images import sample_images
 from jaxperturb.ops.devices import default_device
 from torch_bridge.modules import Scores
 from torch_bridge.random_weights import randomize
@@ -33,7 +32,7 @@ class Workload:
             self.name, pretrained=not self.random_weights, input_shape=self.size
         )
         if self.random_weights:
-            randomize(source.module, source.input_shape)
+            randomize(source)
         source.module.requires_grad_(False).to(self.device)
         return source
 
@@ -51,14 +50,7 @@ class Workload:
         return Normalized(Scores(self.source.module), self.source.mean, self.source.std)
 
     def images(self, count: int) -> np.ndarray:
-        """Different crops of a real photograph."""
-        photograph = Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False)))
-        height, width, channels = self.source.input_shape
-        corners = np.random.default_rng(0).integers(0, 120, (count, 2)).tolist()
-        crops = [
-            photograph.resize((width, height), box=(x, y, x + 390, y + 390)) for x, y in corners
-        ]
-        return np.array(crops)[..., :channels] / np.float32(255)
+        return sample_images(self.source.input_shape, count)
 
     def tensor(self, images: np.ndarray) -> torch.Tensor:
         return torch.tensor(images, device=self.device).permute(0, 3, 1, 2).contiguous()

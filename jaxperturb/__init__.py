@@ -6,6 +6,7 @@ from jaxperturb.engine.custom import optimize
 from jaxperturb.engine.loop import Optimized
 from jaxperturb.engine.method import State, Task
 from jaxperturb.explain.explanation import Explanation
+from jaxperturb.explain.grad_cam import grad_cam
 from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
 from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
 from jaxperturb.io.images import UnreadableImageError, load_images
@@ -22,6 +23,7 @@ __all__ = [
     "State",
     "Task",
     "UnreadableImageError",
+    "grad_cam",
     "load_images",
     "load_model",
     "losses",

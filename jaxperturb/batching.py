@@ -12,6 +12,8 @@ from jaxperturb.ops.devices import Capacity, compiler_options, device_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Called with the work done and the work in all.
+Progress = Callable[[int, int], None]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -58,15 +60,19 @@ def map_in_order(
         pool.shutdown(cancel_futures=True)
 
 
-def compile_for(function: Any, *args: Any, **static: Any) -> Callable[..., Any]:
+def compile_for(
+    function: Any, *args: Any, quick: bool = False, **static: Any
+) -> Callable[..., Any]:
     """Compile a jitted function in this thread, for others to call. JAX caches the result.
 
     JAX's context managers (precision, default device) hold only in the thread that entered them.
     """
-    return function.lower(*args, **static).compile(compiler_options(device_of(args)))
+    return function.lower(*args, **static).compile(compiler_options(device_of(args), quick=quick))
 
 
-def map_chunks(function: Any, shared: Any, arrays: Any, capacity: Capacity) -> Any:
+def map_chunks(
+    function: Any, shared: Any, arrays: Any, capacity: Capacity, progress: Progress | None = None
+) -> Any:
     """Apply the jitted `function(shared, chunk)` to all rows of `arrays`. Returns NumPy arrays."""
     count = len(jax.tree.leaves(arrays)[0])
     size = choose_chunk_size(count, capacity)
@@ -75,4 +81,9 @@ def map_chunks(function: Any, shared: Any, arrays: Any, capacity: Capacity) -> A
     def run(start: int) -> Any:
         return jax.device_get(program(shared, take_chunk(arrays, start, size)))
 
-    return join_chunks(list(map_in_order(run, range(0, count, size), capacity.lanes)), count)
+    chunks = []
+    for chunk in map_in_order(run, range(0, count, size), capacity.lanes):
+        chunks.append(chunk)
+        if progress:
+            progress(min(count, len(chunks) * size), count)
+    return join_chunks(chunks, count)

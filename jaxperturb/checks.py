@@ -32,9 +32,13 @@ def check_image_shape(shape: Sequence[int], expected: Sequence[int] | None) -> N
         )
 
 
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
 def check_images(images: Any, expected: Sequence[int] | None) -> np.ndarray:
     """A float32 (N, H, W, C) array in [0, 1], from floats or uint8."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(images)):
+    if is_traced(images):
         raise TypeError(
             "This function runs on the host, and cannot be traced. Under jit, vmap or grad, use "
             "model.apply and a method's init and step."
@@ -66,6 +70,19 @@ def check_images(images: Any, expected: Sequence[int] | None) -> np.ndarray:
     return array
 
 
+def as_pixels(images: Any) -> jax.Array:
+    """Floats, from floats or uint8 that may be traced."""
+    images = jax.numpy.asarray(images)
+    return images.astype(np.float32) / 255 if images.dtype == np.uint8 else images
+
+
+def check_logits(logits: Any) -> np.ndarray:
+    logits = np.asarray(logits)
+    if not (usable := np.isfinite(logits.max(1))).all():
+        raise ValueError(f"The model's logits are NaN or infinite for image {usable.argmin()}.")
+    return logits
+
+
 def check_per_image(name: str, values: Any, count: int) -> np.ndarray:
     """One value for each image, from that or from one value for all."""
     array = np.asarray(values)
@@ -81,14 +98,20 @@ def check_ids(ids: Any, count: int) -> np.ndarray:
     return array.astype(np.uint32)
 
 
-def check_key(key: Any) -> jax.Array:
-    """A typed JAX key, from a key of either style or from a seed."""
+def typed_key(key: Any) -> jax.Array:
+    """From keys of either of JAX's styles, or from a seed."""
     if isinstance(key, Integral):
         return jax.random.key(int(key))
-    if not jax.dtypes.issubdtype(getattr(key, "dtype", np.float32), jax.dtypes.prng_key):
-        if getattr(key, "dtype", None) != np.uint32:
-            raise TypeError(f"key is a JAX random key or a whole number, not {key!r}.")
-        key = jax.random.wrap_key_data(key)
+    dtype = getattr(key, "dtype", np.float32)
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return key
+    if dtype != np.uint32:
+        raise TypeError(f"key is a JAX random key or a whole number, not {key!r}.")
+    return jax.random.wrap_key_data(key)
+
+
+def check_key(key: Any) -> jax.Array:
+    key = typed_key(key)
     if key.shape:
         raise ValueError(f"key is one key, not {key.shape} of them; images differ by their ids.")
     return key

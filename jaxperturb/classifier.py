@@ -1,8 +1,8 @@
 """The Classifier: pixels in, logits out."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -13,9 +13,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxperturb.batching import map_chunks
-from jaxperturb.checks import check_ids, check_image_shape, check_images, check_key
-from jaxperturb.graph import Graph
+from jaxperturb.checks import (
+    as_pixels,
+    check_ids,
+    check_image_shape,
+    check_images,
+    check_key,
+    is_traced,
+    typed_key,
+)
+from jaxperturb.functions import function_layers, is_nnx_module, probe_function, split_nnx
+from jaxperturb.graph import Graph, Layer
 from jaxperturb.graph.freeze import freeze
+from jaxperturb.layers import find_layer, from_stored, to_stored
 from jaxperturb.ops.devices import Capacity, Footprint, capacity, device_of
 from jaxperturb.preprocessing import Preprocessing
 
@@ -45,13 +55,24 @@ def _per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> t
     return numbers
 
 
+def _checked_logits(logits: Any, count: int) -> Array:
+    if getattr(logits, "ndim", None) != 2 or len(logits) != count:
+        raise ValueError(
+            f"The model must return (N, classes) logits, but for {count} images it returns "
+            f"{jax.tree.map(jnp.shape, logits)}."
+        )
+    # softmax([0, z])[1] is sigmoid(z).
+    return jnp.pad(logits, ((0, 0), (1, 0))) if logits.shape[1] == 1 else logits
+
+
 @jax.tree_util.register_pytree_node_class
 class Classifier:
     """A pytree that maps (N, H, W, C) pixels in [0, 1] to (N, classes) logits.
 
     Args:
         function: `function(weights, x)` on a batch of normalised images, or `function(x)` if there
-            are no `weights`. Images must not affect each other.
+            are no `weights`. Images must not affect each other. Or a Flax NNX module, which is
+            copied, and run as in eval mode.
         weights: Any pytree of arrays.
         input_shape: (H, W, C) of one image, if the function takes only one.
         mean, std: `function` gets (pixels - mean) / std, with one value or one for each channel.
@@ -74,6 +95,8 @@ class Classifier:
     ) -> None:
         if hasattr(function, "state_dict"):
             raise TypeError("Convert a PyTorch module with torch_bridge.convert.")
+        if is_nnx_module(function):
+            function, weights = split_nnx(function)
         self.weights = weights
         self._frozen_forms: dict[Hashable, tuple[list[Any], Classifier]] = {}
         self._static = _Static(
@@ -130,60 +153,99 @@ class Classifier:
     def __repr__(self) -> str:
         return f"Classifier({self.function!r}, input_shape={self.input_shape})"
 
-    def class_count(self) -> int:
+    def _image_shape(self, given: Sequence[int] | None) -> tuple[int, ...]:
+        if (shape := given or self.input_shape) is None:
+            raise ValueError("Give the Classifier an input_shape.")
+        return tuple(shape)
+
+    def class_count(self, image_shape: Sequence[int] | None = None) -> int:
         if isinstance(self.function, Graph):
             return self.function.shapes[self.function.output][0]
-        if self.input_shape is None:
-            raise ValueError("Give the Classifier an input_shape.")
-        image = jax.ShapeDtypeStruct(self.input_shape, jnp.float32)
+        image = jax.ShapeDtypeStruct(self._image_shape(image_shape), jnp.float32)
         return jax.eval_shape(Classifier.apply, self, image, jax.random.key(0)).shape[0]
+
+    def layers(self, image_shape: Sequence[int] | None = None) -> tuple[Layer, ...]:
+        """The named layers, in running order. Only a model without `input_shape` needs one here."""
+        if isinstance(self.function, Graph):
+            return self.function.layers
+        return function_layers(self._call_function, self._image_shape(image_shape))
 
     def apply(self, x: ArrayLike, key: Array | None = None) -> Array:
         """The logits of (..., H, W, C) pixels: pure, for use under `jit`, `vmap` and `grad`.
 
         A stochastic model needs `key`: one for the batch, or one for each image.
         """
-        x = jnp.asarray(x)
-        check_image_shape(x.shape, self.input_shape)
-        batch = (x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x).reshape(
-            -1, *x.shape[-3:]
+        batch = self._normalized(x)
+        return _checked_logits(self._call_function(batch, key), len(batch)).reshape(
+            *np.shape(x)[:-3], -1
         )
-        if (self.mean, self.std) != ((0,), (1,)):
-            mean, std = (
-                jnp.array(v, batch.dtype).reshape(1, 1, 1, -1) for v in (self.mean, self.std)
-            )
-            batch = (batch - mean) / std
-        logits = self._call_function(batch, key)
-        if getattr(logits, "ndim", None) != 2 or len(logits) != len(batch):
-            raise ValueError(
-                f"The model must return (N, classes) logits, but for {len(batch)} images it "
-                f"returns {jax.tree.map(jnp.shape, logits)}."
-            )
-        if logits.shape[1] == 1:
-            logits = jnp.pad(logits, ((0, 0), (1, 0)))  # softmax([0, z])[1] is sigmoid(z)
-        return logits.reshape(*x.shape[:-3], -1)
+
+    def activations(
+        self, x: ArrayLike, names: str | Sequence[str], key: Array | None = None
+    ) -> Any:
+        """Named layers' outputs on (N, H, W, C) pixels: an array for one name, a dict for several.
+
+        Feature maps are channels-last, and other shapes are the model's own. Pure, like `apply`.
+        """
+        if isinstance(names, str):
+            return self.activations(x, [names], key)[names]
+        return self.probe(x, dict.fromkeys(names), key)[1]
+
+    def probe(
+        self, x: ArrayLike, nudges: Mapping[str, Array | None], key: Array | None = None
+    ) -> tuple[Array, dict[str, Array]]:
+        """The logits, and the activations named in `nudges`, each after its nudge is added.
+
+        The gradient with respect to a nudge of zeros is the gradient at that layer, and needs a
+        backward pass only through what follows it.
+        """
+        batch = self._normalized(x)
+        size, known = batch.shape[1:3], self.layers(batch.shape[1:])
+        layers = {name: find_layer(name, known) for name in nudges}
+        stored: dict[str, Any] = {layer.node: None for layer in layers.values()}
+        for name, layer in layers.items():
+            if (nudge := nudges[name]) is not None:
+                earlier = stored[layer.node]  # a module and its last child share a node
+                stored[layer.node] = to_stored(nudge, layer, size) + (
+                    0 if earlier is None else earlier
+                )
+        if isinstance(self.function, Graph):
+            logits, values = self.function.probe(self.weights, batch, stored)
+        else:
+            logits, values = probe_function(self._call_function, batch, key, stored)
+        found = {
+            name: from_stored(values[layer.node], layer, size) for name, layer in layers.items()
+        }
+        return _checked_logits(logits, len(batch)), found
+
+    def _normalized(self, x: ArrayLike) -> Array:
+        x = as_pixels(x)
+        check_image_shape(x.shape, self.input_shape)
+        batch = x.reshape(-1, *x.shape[-3:])
+        if (self.mean, self.std) == ((0,), (1,)):
+            return batch
+        mean, std = (jnp.array(v, batch.dtype).reshape(1, 1, 1, -1) for v in (self.mean, self.std))
+        return (batch - mean) / std
 
     def _call_function(self, batch: Array, key: Array | None) -> Array:
-        weights = () if self.weights is None else (self.weights,)
+        function = self.function if self.weights is None else partial(self.function, self.weights)
         if not self.stochastic:
-            return self.function(*weights, batch)
+            return function(batch)
         if key is None:
             raise ValueError("The model is stochastic, so it needs a key.")
-        if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
-            key = jax.random.wrap_key_data(key)
-        if not key.shape:
-            return self.function(*weights, batch, key)
-        return jax.vmap(lambda x, k: self.function(*weights, x[None], k)[0])(batch, key.ravel())
+        if not (key := typed_key(key)).shape:
+            return function(batch, key)
+        return jax.vmap(lambda x, k: function(x[None], k)[0])(batch, key.ravel())
 
     def __call__(self, images: ArrayLike, *, key: Array | int = 0, ids: Any = None) -> Array:
         """The logits of any number of images: checked, in chunks, and on the fast form.
 
         Under `jit`, `vmap` or `grad` this is `apply`. `key` and `ids` matter to stochastic models.
         """
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((self, images))):
+        if is_traced(self, images):
             return self.apply(images, None if isinstance(key, int) else key)
         pixels = check_images(images, self.input_shape)
-        frozen = self.frozen(long_job=len(pixels) >= 4 * LONG_JOB)
+        frozen = self.frozen(long_job=len(pixels) >= LONG_JOB)
         rows = pixels, check_ids(ids, len(pixels))
         logits = map_chunks(
             _predict, (frozen, check_key(key)), rows, self.capacity(pixels.shape[1:])
@@ -219,14 +281,15 @@ class Classifier:
         if isinstance(self.function, Graph):
             activations = 4 * sum(map(prod, self.function.shapes.values()))
         else:
-            specs = tuple(jax.ShapeDtypeStruct(np.shape(w), jnp.result_type(w)) for w in leaves)
+            specs = tuple(jax.ShapeDtypeStruct(np.shape(w), jax.typeof(w).dtype) for w in leaves)
             activations = _traced_activations(structure, specs, tuple(image_shape))
         footprint = Footprint(sum(4 * np.size(leaf) for leaf in leaves), activations)
         return capacity(device_of(leaves), footprint)
 
 
-# The passes through a network from which faster kernels repay their longer compilation.
-LONG_JOB = 64
+# Fewer passes through a network than this are a quick look, which should not wait for the longer
+# compilation of the fastest kernels.
+LONG_JOB = 8
 
 
 @lru_cache(maxsize=64)

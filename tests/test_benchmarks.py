@@ -12,8 +12,8 @@ from benchmarks.workload import Workload
 from tests.helpers import assert_close
 
 
-def test_an_offline_run_prints_ratios_and_writes_json(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+def test_an_offline_run_prints_ratios_and_writes_json(tmp_path, capsys, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     options = "--models test_resnet --random-weights --size 32 32 --repeats 1 --no-first-calls"
     main([*options.split(), "--skip", "compiled", "--json", str(tmp_path / "out.json")])
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]

@@ -3,14 +3,21 @@
 from torch_bridge.conversion import convert
 from torch_bridge.errors import ConversionError, UnsupportedOperatorError
 from torch_bridge.loading import load, load_source
+from torch_bridge.lowering.custom import register_lowering
+from torch_bridge.parity import Parity, compare
 from torch_bridge.tensors import to_jax, to_tensor
+from torch_bridge.torch_module import to_torch
 
 __all__ = [
     "ConversionError",
+    "Parity",
     "UnsupportedOperatorError",
+    "compare",
     "convert",
     "load",
     "load_source",
+    "register_lowering",
     "to_jax",
     "to_tensor",
+    "to_torch",
 ]

@@ -12,6 +12,8 @@ from torch import nn
 
 # Where training scripts put the state dict, and what wrappers put before its keys.
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+# The auxiliary heads of GoogLeNet and Inception, which eval mode never runs.
+_TRAINING_ONLY = ("aux1.", "aux2.", "AuxLogits.")
 
 
 def read_checkpoint(path: Path, *, trust_code: bool = False) -> Any:
@@ -70,6 +72,7 @@ def load_weights(module: nn.Module, path: Path, *, trust_code: bool = False) -> 
             f"{tuple(wanted[key].shape)} here. Check the model's name, classes and input shape."
         )
     missing, surplus = module.load_state_dict(state, strict=False)
+    surplus = [key for key in surplus if not key.startswith(_TRAINING_ONLY)]
     if missing or surplus:
         raise ValueError(
             f"{path} does not fit the network. Missing: {_some(missing) or 'nothing'}. "

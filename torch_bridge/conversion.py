@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from jaxperturb import Classifier, Preprocessing
-from jaxperturb.graph import Graph
+from jaxperturb.graph import INPUT, Graph
 from jaxperturb.graph.structure import prune
 from torch_bridge.errors import ConversionError
 from torch_bridge.export import export
@@ -66,14 +66,17 @@ def convert(
     shape = tuple(input_shape)
     if len(shape) != 3 or min(shape) < 1 or shape[0] <= 4 < shape[1] == shape[2]:
         raise ValueError(f"input_shape is (height, width, channels) of one image, not {shape}.")
-    program = export(Scores(module, output), shape)
+    scores = Scores(module, output)
+    program = export(scores, shape)
     with torch.no_grad():
         lowerer = Lowerer(program, shape)
     builder = lowerer.builder
     logits = _logits(builder, lowerer.output)
     nodes, weights = prune(builder.nodes.values(), builder.weights, [logits])
+    live = {INPUT, *(node.name for node in nodes)}
+    layers = tuple(layer for layer in lowerer.layers(scores.module) if layer.node in live)
     return Classifier(
-        Graph(shape, nodes, logits),
+        Graph(shape, nodes, logits, layers),
         weights,
         input_shape=shape,
         mean=mean,

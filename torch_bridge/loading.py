@@ -1,7 +1,8 @@
 """`load`: a model by name or path, converted."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,28 @@ from typing import Any
 from jaxperturb import Classifier, load_model
 from jaxperturb.io.files import PathLike
 from jaxperturb.io.models import is_saved_model
-from torch_bridge import zoo
+from torch_bridge import own_models, zoo
 from torch_bridge.checkpoints import load_weights
 from torch_bridge.conversion import convert
 from torch_bridge.zoo import Request, Source
+
+_FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+
+
+def _finder(name: str) -> Callable[[Request], Source]:
+    if name.startswith("torchvision:"):
+        return zoo.from_torchvision
+    if name.startswith(("timm/", "timm:", "hf-hub:", "hf_hub:", "local-dir:")):
+        return zoo.from_timm
+    if Path(name).is_file() or Path(name).suffix.lower() in _FILE_SUFFIXES:
+        return own_models.from_file
+    if re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return own_models.from_function
+    return (
+        zoo.from_hugging_face
+        if "/" in name or Path(name, "config.json").is_file()
+        else zoo.from_timm
+    )
 
 
 def load_source(
@@ -35,8 +54,10 @@ def load_source(
         raise ValueError(
             "A class count goes with your own weights: the last layer would be random."
         )
-    request = Request(name, pretrained and weights is None, classes, tuple(input_shape or ()))
-    source = (zoo.from_torchvision if name.startswith("torchvision:") else zoo.from_timm)(request)
+    request = Request(
+        name, pretrained and weights is None, classes, tuple(input_shape or ()), trust_code
+    )
+    source = _finder(name)(request)
     if weights is not None:
         load_weights(source.module, Path(weights), trust_code=trust_code)
     if classes not in (None, len(source.class_names or ())):
@@ -46,16 +67,28 @@ def load_source(
     return replace(source, **{key: value for key, value in given.items() if value is not None})
 
 
-def convert_source(source: Source) -> Classifier:
-    return convert(**vars(source))
-
-
 def load(model: PathLike, *, trust_code: bool = False, **options: Any) -> Classifier:
-    """Load a model and convert it."""
+    """Load a model and convert it, with its normalisation, preprocessing and class names.
+
+    Args:
+        model: One of these.
+            A timm name, such as "resnet18.a1_in1k".
+            "torchvision:resnet50", or "torchvision:resnet50.IMAGENET1K_V1".
+            A Hugging Face "OWNER/NAME", or a folder from `save_pretrained`.
+            "package.module:function", which takes no arguments and returns the module.
+            A `torch.export` file or a pickled module, with `trust_code`.
+            A file from `save_model`, which takes no other options.
+        weights: Your own state dict for that network, in place of the published one.
+        classes: The class count of those weights.
+        input_shape: (H, W) or (H, W, C), in place of the model's own.
+        mean, std, class_names: In place of the model's own. A function or a file has none.
+        pretrained: False leaves the weights as the network initialises them.
+        trust_code: Open formats that can run code.
+    """
     if Path(model).is_file() and is_saved_model(model):
         if options:
             raise ValueError(
                 f"{model} is already converted, so {', '.join(options)} cannot change."
             )
         return load_model(model)
-    return convert_source(load_source(model, trust_code=trust_code, **options))
+    return convert(**vars(load_source(model, trust_code=trust_code, **options)))

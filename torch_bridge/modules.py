@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from torch_bridge.errors import ConversionError
 
@@ -68,3 +69,26 @@ class Scores(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return _pick_scores(self.module(x), self.output)
+
+
+class _WatchEnding(TorchFunctionMode):
+    """Remembers the argument and the result of the last softmax or sigmoid."""
+
+    last: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.__name__ in ("softmax", "sigmoid") and args:
+            self.last = args[0], result
+        return result
+
+
+class Logits(Scores):
+    """PyTorch's side of what `convert` makes of the scores: (N, classes) logits."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        with _WatchEnding() as watch:
+            scores = super().forward(x).reshape(len(x), -1)
+        if watch.last and torch.equal(watch.last[1].flatten(), scores.flatten()):
+            scores = watch.last[0].reshape(scores.shape)
+        return nn.functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores

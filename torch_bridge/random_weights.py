@@ -4,22 +4,26 @@ A freshly built network often has a zero head, zero residual branches or vanishi
 Its logits would then agree with almost any conversion, right or wrong.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from jaxperturb.io.images import sample_images
 from torch_bridge.modules import evaluating, example_input
+from torch_bridge.reference import Normalized
+from torch_bridge.zoo import Source
 
 
 def _fit_statistics(norm: Any, inputs: tuple[Tensor, ...]) -> None:
     channels = inputs[0].transpose(0, 1).flatten(1)
-    # Full whitening makes a deep random network chaotic, so part of the mean stays.
-    norm.running_mean.copy_(0.3 * channels.mean(1))
+    # Real whitening makes a deep random network chaotic, and then rounding decides its logits.
+    norm.running_mean.copy_(0.05 * channels.mean(1))
+    if norm.affine:
+        norm.bias += 0.1
     power = channels.square().mean(1)
-    norm.running_var.copy_(power + 0.1 * power.mean())
+    norm.running_var.copy_(0.1 * power + 0.9 * power.mean())
 
 
 def _scale_to_unit(layer: Any, inputs: Any, output: Tensor) -> Tensor:
@@ -29,8 +33,10 @@ def _scale_to_unit(layer: Any, inputs: Any, output: Tensor) -> Tensor:
     return output / scale
 
 
-def randomize(module: nn.Module, input_shape: Sequence[int], seed: int = 0) -> nn.Module:
-    """Rescale an untrained module's weights and BatchNorm statistics in place, and return it."""
+def randomize(source: Source, seed: int = 0) -> None:
+    """Fit an untrained module's weights and BatchNorm statistics to photographs, in place."""
+    module, pixels = source.module, sample_images(source.input_shape, 4)
+    images = example_input(module, (1, 1, 1)).new_tensor(pixels).movedim(-1, 1).contiguous()
     generator = torch.Generator().manual_seed(seed)
 
     def normal(like: Tensor) -> Tensor:
@@ -51,8 +57,7 @@ def randomize(module: nn.Module, input_shape: Sequence[int], seed: int = 0) -> n
             elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear):
                 hooks.append(layer.register_forward_hook(_scale_to_unit))
         try:
-            module(normal(example_input(module, input_shape).expand(2, -1, -1, -1)))
+            Normalized(module, source.mean, source.std)(images)
         finally:
             for hook in hooks:
                 hook.remove()
-    return module

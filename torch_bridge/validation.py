@@ -1,5 +1,6 @@
-"""Running a method and its PyTorch reference on the same noise."""
+"""Running each method beside its PyTorch reference, on the same noise."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxperturb import Classifier, MeaningfulPerturbation, PixelMask
+from jaxperturb import Classifier, MeaningfulPerturbation, PixelMask, grad_cam
 from jaxperturb.explain.mask_method import MaskMethod
+from jaxperturb.layers import default_layer, find_grid, public_axes
 from torch_bridge import reference
 from torch_bridge.modules import example_input
+from torch_bridge.parity import TOLERANCE, exact, pixel_module
+from torch_bridge.report import Check, largest_error, typical_error
 
 Results = dict[str, np.ndarray]
 
@@ -90,3 +94,64 @@ def replay_mask_method(
         "saliency": result.saliency,
     }
     return ours, {name: tensor.cpu().numpy() for name, tensor in theirs.items()}
+
+
+def default_cam_layer(model: Classifier) -> tuple[str, int, Callable[[Any], Any]]:
+    """Grad-CAM's default layer in PyTorch: the module, its call, and its output as (N, C, h, w)."""
+    size = (model.input_shape or ())[:2]
+    layer = default_layer(model.layers(), size)
+    grid = find_grid(layer, size)
+    assert grid is not None
+    name, _, call = layer.name.partition("@")
+
+    def to_map(output: torch.Tensor) -> torch.Tensor:
+        if output.ndim == 4:
+            return output.movedim(public_axes(layer, size)[-1], 1)
+        tokens = output.movedim(layer.shape.index(1), 0)[:, grid.prefix :]
+        return tokens.unflatten(1, grid[:2]).movedim(-1, 1)
+
+    return name, int(call or 0), to_map
+
+
+def _mask_checks(
+    label: str, method: Any, model: Classifier, module: Any, images: np.ndarray, tolerance: float
+) -> Iterator[Check]:
+    ours, theirs = replay_mask_method(method, model.frozen(), module, images, steps=1, samples=1)
+    for term in ("loss", "l1", "tv"):
+        yield Check(f"{label} {term}", largest_error(ours[term], theirs[term]), 10 * TOLERANCE)
+    yield Check(f"{label} gradient", typical_error(ours["gradient"], theirs["gradient"]), tolerance)
+    # Adam's first step is the gradient's sign, so a few entries near 0 go the other way.
+    moved = float(np.abs(ours["mask"] - theirs["mask"]).mean() / method.lr)
+    yield Check(f"{label} update", moved, tolerance)
+
+
+def _grad_cam_checks(model: Classifier, module: Any, images: np.ndarray) -> Iterator[Check]:
+    if not any(find_grid(layer, images.shape[1:3]) for layer in model.layers()):
+        return
+    pixels = example_input(module, (1, 1, 1)).new_tensor(images).movedim(-1, 1)
+    name, call, to_map = default_cam_layer(model)
+    layer = module.module.module.get_submodule(name)
+    expected = (
+        reference.grad_cam(module, pixels, layer=layer, call=call, to_map=to_map).cpu().numpy()
+    )
+    error = largest_error(grad_cam(model, images).saliency, expected)
+    yield Check("grad-cam saliency", error, 10 * TOLERANCE)
+
+
+def check_methods(
+    module: nn.Module, model: Classifier, images: np.ndarray, gradient_tolerance: float
+) -> list[Check]:
+    """Every method beside its reference. `gradient_tolerance` is the one that `compare` found."""
+    theirs = pixel_module(module, model)
+    # The log objective and light penalties let the network dominate the gradient.
+    shared: dict[str, Any] = {"objective": "log", "l1": 1e-4, "tv": 1e-4, "jitter": 1}
+    size = min(11, min(images.shape[1:3]) // 2 * 2 + 1)
+    methods = {
+        "pixel-mask": PixelMask(**shared),
+        "meaningful": MeaningfulPerturbation(noise_std=0.1, blur_size=size, **shared),
+    }
+    checks: list[Check] = []
+    with exact(module):
+        for label, method in methods.items():
+            checks += _mask_checks(label, method, model, theirs, images, gradient_tolerance)
+        return [*checks, *_grad_cam_checks(model, theirs, images)]

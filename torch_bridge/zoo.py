@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
+from PIL import Image
 from torch import nn
 
 from jaxperturb import Preprocessing
@@ -32,6 +33,7 @@ class Request:
     pretrained: bool
     classes: int | None
     shape: tuple[int, ...]
+    trust_code: bool
 
     def input_shape(self, default: Sequence[int]) -> tuple[int, ...]:
         return (*self.shape, *default[len(self.shape) :])
@@ -130,3 +132,56 @@ def from_torchvision(request: Request) -> Source:
     return Source(
         module, shape, transform.mean, transform.std, weights.meta["categories"], preprocessing
     )
+
+
+def _fit_of_processor(processor: Any) -> tuple[tuple[int, int], Preprocessing]:
+    """The input size and the preprocessing of a Hugging Face image processor."""
+    settings = processor.to_dict()
+    size = settings["size"]
+    interpolation: Any = Image.Resampling(int(settings.get("resample", 2))).name.lower()
+    fit: Any = "crop" if size.get("shortest_edge") else "squash"
+    resized = (size["shortest_edge"],) * 2 if fit == "crop" else (size["height"], size["width"])
+    final = resized
+    if settings.get("do_center_crop"):
+        final = settings["crop_size"]["height"], settings["crop_size"]["width"]
+    elif settings.get("crop_pct") and fit == "crop":
+        # ConvNeXt's processor, which ResNets share, squashes from 384 pixels up.
+        resized, fit = (
+            (_resize_to(final, settings["crop_pct"]), fit) if final[0] < 384 else (final, "squash")
+        )
+    return final, Preprocessing(resized, fit, interpolation)
+
+
+def from_hugging_face(request: Request) -> Source:
+    """OWNER/NAME on the hub, or a folder written by `save_pretrained`."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise ValueError(
+            f"{request.name} is not a file, so it is taken as a Hugging Face model. That needs "
+            "the transformers package, which the extra `huggingface` installs."
+        ) from error
+
+    name, trust = request.name, {"trust_remote_code": request.trust_code}
+    loader = transformers.AutoModelForImageClassification
+    with _downloading(name, "huggingface.co"):
+        processor = transformers.AutoImageProcessor.from_pretrained(name, **trust)
+        config = transformers.AutoConfig.from_pretrained(name, **trust)
+        if request.pretrained:
+            module, report = loader.from_pretrained(name, output_loading_info=True, **trust)
+        else:
+            config.num_labels = request.classes or config.num_labels
+            module, report = loader.from_config(config, **trust), {"missing_keys": ()}
+    if report["missing_keys"]:
+        raise ValueError(
+            f"{name} is no trained classifier: it lacks {min(report['missing_keys'])}."
+        )
+    size, preprocessing = _fit_of_processor(processor)
+    shape = request.input_shape((*size, getattr(config, "num_channels", 3)))
+    if shape[:2] != size:
+        preprocessing = replace(preprocessing, size=None)
+    mean, std = (
+        (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    )
+    names = [config.id2label[index] for index in range(config.num_labels)]
+    return Source(module, shape, mean, std, names, preprocessing)

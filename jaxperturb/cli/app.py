@@ -1,12 +1,14 @@
 """The `jaxperturb` program."""
 
 import os
+import sys
 
 import typer
 
 from jaxperturb.cli.common import reporting_errors
 from jaxperturb.cli.demo import demo
 from jaxperturb.cli.explain import explain
+from jaxperturb.cli.validate import validate
 
 app = typer.Typer(
     help="Perturb images through a classifier, in JAX.",
@@ -14,11 +16,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, explain):
+for _command in (demo, explain, validate):
     app.command()(reporting_errors(_command))
 
 
 def main() -> None:
     # JAX would take three quarters of the card at once, and starve PyTorch beside it.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # So that --model package.module:function finds the user's files, as `python -m` would.
+    sys.path.append(os.getcwd())
     app(prog_name="jaxperturb")

@@ -47,12 +47,18 @@ def make_job(
     seed: int = 0,
     **given: Any,
 ) -> ExplainJob:
-    options = {"preset": preset} | resolve(
-        EXPLAINERS[method].presets(model.input_shape or ()), preset, **given
-    )
-    settings = {"command": "explain", "method": method, "target": target, "seed": seed}
+    options = resolve(EXPLAINERS[method].presets(model.input_shape or ()), preset, **given)
+    settings = {
+        "command": "explain",
+        "method": method,
+        "preset": preset,
+        "target": target,
+        "seed": seed,
+    }
     arguments = options | {"targets": class_argument(target), "key": seed}
     if "mask_init" in options:
+        # A setting that is None, such as a blur's size, must still follow the preset.
+        arguments["preset"] = preset
         arguments["mask_init"] = _mask_init(options["mask_init"])
     return ExplainJob(model, settings | options | {"model": source.describe()}, arguments)
 
@@ -93,6 +99,7 @@ def explain(
     blur_sigma: Annotated[float | None, _only("meaningful", "The fill's blur, in pixels.")] = None,
     blur_size: Annotated[int | None, _only("meaningful", "That blur's kernel size.")] = None,
     mask_blur: Annotated[float | None, _only("meaningful", "Blur on the upsampled mask.")] = None,
+    layer: Annotated[str | None, _only("grad-cam", "A module's name, such as layer4.")] = None,
 ) -> None:
     """Show which parts of each image make the model see its class."""
     arguments = dict(locals())

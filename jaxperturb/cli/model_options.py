@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxperturb.classifier import Classifier
+from jaxperturb.cli.common import console
 from jaxperturb.io.models import is_saved_model, load_model
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
@@ -67,7 +68,12 @@ class ModelOptions:
             return load_model(self.model)
         import torch_bridge  # takes seconds, and a saved model does not need it
 
-        return torch_bridge.load(self.model, trust_code=self.trust_code, **keywords)
+        model = torch_bridge.load(self.model, trust_code=self.trust_code, **keywords)
+        if (model.mean, model.std, self.mean, self.std) == ((0,), (1,), None, None):
+            console.print(
+                "The model gets pixels in [0, 1]. To normalise them, add --mean and --std."
+            )
+        return model
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxperturb.batching import Progress
 from jaxperturb.classifier import Classifier
-from jaxperturb.engine.loop import Optimized, Progress, run
+from jaxperturb.engine.loop import Optimized, run
 from jaxperturb.engine.method import Method, Task, Terms
 from jaxperturb.pytrees import pytree, static
 

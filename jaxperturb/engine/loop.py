@@ -1,7 +1,7 @@
 """The host side of the loop: checks, chunks, threads and progress."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import compile_for, join_chunks, take_chunk
-from jaxperturb.checks import check_count, check_ids, check_images, check_key
+from jaxperturb.batching import Progress, compile_for, join_chunks, take_chunk
+from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_logits
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
 from jaxperturb.engine import programs
@@ -23,8 +23,6 @@ MAX_STEPS = 1_000_000
 MAX_SAMPLES = 65_536
 # Calls are kept about this long: it bounds the wait for progress, and for Ctrl-C.
 CALL_SECONDS = 1.5
-
-Progress = Callable[[int, int], None]
 
 
 @pytree
@@ -53,9 +51,7 @@ def make_tasks(
     data: Any = None,
 ) -> Task:
     """A batch of tasks on the host. `targets` default to the predicted classes."""
-    logits = np.asarray(model(pixels, key=key, ids=ids))
-    if not (usable := np.isfinite(logits.max(1))).all():
-        raise ValueError(f"The model's logits are NaN or infinite for image {usable.argmin()}.")
+    logits = check_logits(model(pixels, key=key, ids=ids))
     targets = logits.argmax(1) if targets is None else targets
     classes = check_classes("targets", targets, len(logits), logits.shape[1], model.class_names)
     data = jax.tree.map(np.asarray, data)

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.classifier import Classifier
 from jaxperturb.pytrees import pytree
 
 
@@ -22,7 +21,6 @@ class Explanation:
         history: (N, steps) for "loss" and each unweighted term, before each step's update.
         predictions: (N,) classes that the model gives the untouched images.
         probability: (N,) of the target, on the untouched image.
-        perturbed_probability: (N,) of the target, on `perturbed`.
     """
 
     mask: Array
@@ -32,38 +30,23 @@ class Explanation:
     history: dict[str, Array]
     predictions: Array
     probability: Array
-    perturbed_probability: Array
 
 
-def _probability(logits: Any, targets: np.ndarray) -> np.ndarray:
+def target_probability(logits: Any, targets: Any) -> np.ndarray:
     """In NumPy, since JAX would compile for every new number of images."""
-    odds = np.exp(np.asarray(logits) - np.max(logits, 1, keepdims=True))
-    return odds[np.arange(len(odds)), targets] / odds.sum(1)
+    logits = np.asarray(logits)
+    odds = np.exp(logits - logits.max(1, keepdims=True))
+    return odds[np.arange(len(odds)), np.asarray(targets)] / odds.sum(1)
 
 
-def make_explanation(
-    model: Classifier,
-    maps: dict[str, Any],
-    targets: Any,
-    logits: Any,
-    history: dict[str, Array],
-    *,
-    key: Array | int,
-    ids: Any,
-) -> Explanation:
-    """Complete a method's "mask", "saliency" and "perturbed" with what the model says of them."""
-    targets, logits = np.asarray(targets), np.asarray(logits)
+def make_explanation(maps: dict[str, Any], targets: Any, logits: Any, history: Any) -> Explanation:
+    """From a method's "mask", "saliency" and "perturbed", and the untouched images' logits."""
     if not (finite := np.isfinite(maps["mask"]).all((1, 2))).all():
         raise FloatingPointError(
             f"The model's gradient is NaN or infinite at image {finite.argmin()}."
         )
-    after = np.asarray(model(maps["perturbed"], key=key, ids=ids))
-    explanation = Explanation(
-        **maps,
-        targets=targets,
-        history=history,
-        predictions=logits.argmax(1).astype(np.int32),
-        probability=_probability(logits, targets),  # type: ignore[arg-type]
-        perturbed_probability=_probability(after, targets),  # type: ignore[arg-type]
-    )
-    return jax.device_put(explanation)
+    fields = maps | {
+        "predictions": np.asarray(logits).argmax(1).astype(np.int32),
+        "probability": target_probability(logits, targets),
+    }
+    return jax.device_put(Explanation(targets=targets, history=history, **fields))

@@ -104,9 +104,6 @@ def explain_with(
     model: Classifier,
     pixels: np.ndarray,
     targets: Any,
-    *,
-    key: Array | int,
-    ids: Any,
     **run_options: Any,
 ) -> Explanation:
     """Check a mask method's resolved settings, and run it."""
@@ -127,7 +124,5 @@ def explain_with(
 
     data = {"start": np.broadcast_to(start, shape)}
     options = {"steps": steps, "samples": samples, "data": data, **run_options}
-    result = run(model, method, pixels, targets, key=key, ids=ids, **options)
-    return make_explanation(
-        model, result.params, result.targets, result.logits, result.history, key=key, ids=ids
-    )
+    result = run(model, method, pixels, targets, **options)
+    return make_explanation(result.params, result.targets, result.logits, result.history)

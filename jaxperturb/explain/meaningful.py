@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxperturb import losses
+from jaxperturb.batching import Progress
 from jaxperturb.checks import check_choice, check_count, check_images, check_number
 from jaxperturb.classifier import Classifier
-from jaxperturb.engine.loop import Progress
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxperturb import losses
+from jaxperturb.batching import Progress
 from jaxperturb.checks import check_choice, check_images
 from jaxperturb.classifier import Classifier
-from jaxperturb.engine.loop import Progress
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with

@@ -1,6 +1,6 @@
 """The graph of a converted model, and how to run it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,9 +26,18 @@ class Node(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A named module's output: its node, its shape in PyTorch, and the order of its axes here."""
+    """A named module's output.
+
+    Attributes:
+        name: The module's name. Its second call is "name@1", and so on.
+        kind: The module's class name.
+        node: The node that holds the value.
+        shape: In the model's own framework, for a batch of one image.
+        order: The axes longer than 1, from outermost to innermost in the node's array.
+    """
 
     name: str
+    kind: str
     node: str
     shape: tuple[int, ...]
     order: tuple[int, ...]
@@ -57,20 +66,27 @@ class Graph:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
 
-    def __call__(
-        self,
-        weights: Mapping[str, Array],
-        x: Array,
-        hooks: Mapping[str, Callable[[Array], Array]] | None = None,
-    ) -> Array:
-        """Run on a batch. A hook, named for a node, sees that node's value and replaces it."""
-        hooks = hooks or {}
-        values = {**weights, INPUT: hooks[INPUT](x) if INPUT in hooks else x}
+    def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:
+        return self.probe(weights, x, {})[0]
+
+    def probe(
+        self, weights: Mapping[str, Array], x: Array, nudges: Mapping[str, Array | None]
+    ) -> tuple[Array, dict[str, Array]]:
+        """Run on a batch, and return the values of the nodes in `nudges` too.
+
+        A nudge is added to its node's value, so the gradient of a zero nudge is that node's.
+        """
+        values = dict(weights)
+
+        def store(name: str, value: Array) -> None:
+            nudge = nudges.get(name)
+            values[name] = value if nudge is None else value + nudge.reshape(value.shape)
+
+        store(INPUT, x)
         for node in self.nodes:
             inputs = [values[i] if isinstance(i, str) else i for i in node.inputs]
-            value = find_operator(node.op)(*inputs, **dict(node.settings))
-            values[node.name] = hooks[node.name](value) if node.name in hooks else value
-        return values[self.output]
+            store(node.name, find_operator(node.op)(*inputs, **dict(node.settings)))
+        return values[self.output], {name: values[name] for name in nudges}
 
 
 def prune(

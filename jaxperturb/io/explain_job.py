@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxperturb.batching import Progress
 from jaxperturb.classes import short_name
 from jaxperturb.classifier import Classifier
-from jaxperturb.engine.loop import Progress
-from jaxperturb.explain import meaningful, pixel_mask
-from jaxperturb.explain.explanation import Explanation
+from jaxperturb.explain import grad_cam, meaningful, pixel_mask
+from jaxperturb.explain.explanation import Explanation, target_probability
 from jaxperturb.io import pictures
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.runner import Outcome
@@ -27,6 +27,7 @@ class Explainer(NamedTuple):
 EXPLAINERS = {
     "pixel-mask": Explainer(pixel_mask.pixel_mask, pixel_mask.presets),
     "meaningful": Explainer(meaningful.meaningful_perturbation, meaningful.presets),
+    "grad-cam": Explainer(grad_cam.grad_cam, grad_cam.presets),
 }
 
 
@@ -56,12 +57,14 @@ class ExplainJob:
         found = jax.device_get(
             explain(self.model, images, ids=ids, progress=progress, **self.options)
         )
+        logits = self.model(found.perturbed, key=self.options["key"], ids=ids)
+        after = target_probability(logits, found.targets)
         return (
-            self._outcome(image, jax.tree.map(itemgetter(index), found))
+            self._outcome(image, jax.tree.map(itemgetter(index), found), after[index])
             for index, image in enumerate(images)
         )
 
-    def _outcome(self, image: np.ndarray, found: Any) -> Outcome:
+    def _outcome(self, image: np.ndarray, found: Any, after: np.floating) -> Outcome:
         names, losses = self.model.class_names, found.history.get("loss", ())
         row = {
             "prediction": found.predictions,
@@ -69,7 +72,7 @@ class ExplainJob:
             "target": found.targets,
             "target_name": names[found.targets] if names else "",
             "probability": found.probability,
-            "perturbed_probability": found.perturbed_probability,
+            "perturbed_probability": after,
             "mean_saliency": found.saliency.mean(),
             "last_loss": losses[-1] if len(losses) else "",
         }
@@ -89,7 +92,7 @@ class ExplainJob:
                 f"Original\n{label}: {found.probability:.1%}": image,
                 "Mask\nwhite matters": found.saliency,
                 "Overlay\nred matters": overlay,
-                f"Perturbed\n{label}: {found.perturbed_probability:.1%}": found.perturbed,
+                f"Perturbed\n{label}: {after:.1%}": found.perturbed,
             }
         )
         if len(losses):

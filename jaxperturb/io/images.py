@@ -2,9 +2,10 @@
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -134,3 +135,24 @@ def load_images(
     for index, image in enumerate(map_in_order(read, paths, usable_cores())):
         images[index] = image
     return images
+
+
+def sample_photograph() -> Path:
+    """The portrait of Grace Hopper that Matplotlib ships (US Navy, public domain)."""
+    from matplotlib import get_data_path
+
+    return Path(get_data_path(), "sample_data", "grace_hopper.jpg")
+
+
+def sample_images(shape: Sequence[int] | None, count: int) -> np.ndarray:
+    """Different crops of the sample photograph, with a little noise so that no pixels tie."""
+    if shape is None:
+        raise ValueError("Pass images, or give the Classifier an input_shape.")
+    (height, width, channels), random = shape, np.random.default_rng(0)
+    photograph = _decode(sample_photograph())
+    crops = [
+        photograph.resize((width, height), box=(x, y, x + 300, y + 300))
+        for x, y in random.integers(0, (212, 300), (count, 2)).tolist()
+    ]
+    pixels = np.array(crops)[..., np.arange(channels) % 3] / 255
+    return (0.95 * pixels + 0.05 * random.random(pixels.shape)).astype(np.float32)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from jaxperturb.batching import map_in_order
+from jaxperturb.batching import Progress, map_in_order
 from jaxperturb.classifier import Classifier
-from jaxperturb.engine.loop import Progress
 from jaxperturb.io.images import UnreadableImageError, load_image
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.run_folder import RunFolder

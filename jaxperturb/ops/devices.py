@@ -37,11 +37,15 @@ def device_of(weights: Any) -> jax.Device:
     return min(arrays[0].devices(), key=lambda device: device.id) if arrays else default_device()
 
 
-def compiler_options(device: jax.Device) -> dict[str, Any] | None:
-    """JAX 0.10 drops optimisation barriers before it fuses, and the CPU kernels rely on them."""
-    if device.platform == "cpu" and jax.__version_info__ < (0, 11):
-        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-    return None
+def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, Any] | None:
+    """`quick` halves the compilation, for a program that runs only a few times."""
+    if device.platform != "cpu":
+        return None
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    if jax.__version_info__ < (0, 11):
+        # This pass drops the optimisation barriers that the kernels rely on, before fusion.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    return options or None
 
 
 def usable_cores() -> int:

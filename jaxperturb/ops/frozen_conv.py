@@ -27,17 +27,13 @@ class _Transpose:
         raise NotImplementedError
 
 
-def _swap_channels(weight: np.ndarray, groups: int) -> np.ndarray:
-    """(kh, kw, C / groups, K) to (kh, kw, K / groups, groups, C / groups)."""
-    return weight.reshape(*weight.shape[:3], groups, -1).swapaxes(2, 4)
-
-
 class _Flipped(_Transpose):
     """At stride 1: the same convolution with its weights turned round."""
 
     def prepare(self, weight: np.ndarray) -> np.ndarray:
-        flipped = _swap_channels(weight[::-1, ::-1], self.kernel.groups)
-        return self.kernel.prepare(flipped.reshape(*flipped.shape[:3], -1))
+        by_group = weight[::-1, ::-1].reshape(*weight.shape[:3], self.kernel.groups, -1)
+        swapped = by_group.swapaxes(2, 4)
+        return self.kernel.prepare(swapped.reshape(*swapped.shape[:3], -1))
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
         return self.kernel(gradient, weight)
@@ -47,39 +43,38 @@ class _Blocks(_Transpose):
     """One convolution that yields a stride × stride block of input pixels at each position."""
 
     def prepare(self, weight: np.ndarray) -> np.ndarray:
-        swapped = _swap_channels(weight, self.kernel.groups)
         size, _, ((top, _), (left, _)), _ = self.kernel.window
-        blocks = np.zeros(
-            (*size, *swapped.shape[2:4], *self.window.stride, swapped.shape[4]), weight.dtype
-        )
+        inputs, outputs = weight.shape[2:]
+        blocks = np.zeros((*size, outputs, *self.window.stride, inputs), weight.dtype)
         phases = product(enumerate(self.window.phases(0)), enumerate(self.window.phases(1)))
         for (r, row_taps), (c, column_taps) in phases:
             for (i, down), (j, right) in product(row_taps, column_taps):
-                blocks[top + down, left + right, :, :, r, c] = swapped[i, j]
+                blocks[top + down, left + right, :, r, c] = weight[i, j].T
         return self.kernel.prepare(blocks.reshape(*blocks.shape[:3], -1))
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
         y = self.kernel(gradient, weight)
-        y = y.reshape(*y.shape[:3], self.kernel.groups, *self.window.stride, -1)
-        y = y.transpose(0, 1, 4, 2, 5, 3, 6)
-        return merge_blocks(y.reshape(*y.shape[:5], -1), self.input_size)
+        blocks = y.reshape(*y.shape[:3], *self.window.stride, -1).swapaxes(2, 3)
+        return merge_blocks(blocks, self.input_size)
 
 
 class _Scattered(_Transpose):
     """One matrix product for all taps, each of which is then added at its own place."""
 
     def prepare(self, weight: np.ndarray) -> np.ndarray:
-        return self.kernel.prepare(weight.reshape(-1, weight.shape[3]).T[None, None])
+        groups = self.kernel.groups
+        by_tap = weight.reshape(-1, groups, weight.shape[3] // groups).transpose(2, 1, 0)
+        return self.kernel.prepare(by_tap.reshape(1, 1, len(by_tap), -1))
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
+        count = self.window.size[0] * self.window.size[1]
+
+        def contribution(tap: int, view: Array) -> Array:
+            by_tap = view.reshape(*view.shape[:3], self.kernel.groups, count, -1)
+            return by_tap[:, :, :, :, tap].reshape(*view.shape[:3], -1)
+
         taps = self.kernel(gradient, weight)
-        width = taps.shape[3] // (self.window.size[0] * self.window.size[1])
-        return scatter_taps(
-            lambda tap, view: view[..., tap * width : (tap + 1) * width],
-            [taps],
-            self.window,
-            self.input_size,
-        )
+        return scatter_taps(contribution, [taps], self.window, self.input_size)
 
 
 class _ScatteredDepthwise(_Transpose):
@@ -103,8 +98,8 @@ def _choose_transpose(
         return _Flipped(window, input_size, choose(flipped, groups, (outputs, inputs)))
     if isinstance(forward, Depthwise):
         return _ScatteredDepthwise(window, input_size, forward)
-    if groups == 1 and inputs >= NARROW:
-        return _Scattered(window, input_size, Product(Window((1, 1))))
+    if groups > 1 or inputs >= NARROW:
+        return _Scattered(window, input_size, Product(Window((1, 1)), groups))
     block = inputs * window.stride[0] * window.stride[1]
     return _Blocks(window, input_size, choose(transposed, groups, (outputs, block)))
 

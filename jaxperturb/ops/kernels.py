@@ -60,7 +60,7 @@ class Widened(Kernel):
 
 @dataclass(frozen=True)
 class Product(Kernel):
-    """One matrix product over the window's taps, laid side by side.
+    """A matrix product for each group, over the window's taps laid side by side.
 
     XLA repacks the right operand of a product on every call. With few rows and many weights
     that costs more than the arithmetic, so `weights_first` puts the weights on the left.
@@ -69,16 +69,29 @@ class Product(Kernel):
     weights_first: bool = False
 
     def prepare(self, weight: np.ndarray) -> np.ndarray:
-        return self._orient(weight.reshape(-1, weight.shape[3]))
+        return self._matrices(weight.reshape(-1, weight.shape[3]))
 
     def __call__(self, x: Array, weight: Array) -> Array:
-        x = jnp.concatenate(gather_taps(x, self.window), axis=3)
-        return self._multiply(x.reshape(-1, x.shape[3]), weight).reshape(*x.shape[:3], -1)
+        x = jnp.concatenate(gather_taps(self._groups_as_images(x), self.window), axis=3)
+        y = self._multiply(x.reshape(-1, x.shape[3]), weight)
+        return self._groups_as_channels(y.reshape(*x.shape[:3], -1))
 
-    def _orient(self, matrices: np.ndarray) -> np.ndarray:
-        return matrices.swapaxes(-1, -2) if self.weights_first else matrices
+    def _groups_as_images(self, x: Array) -> Array:
+        split = jnp.moveaxis(x.reshape(*x.shape[:3], self.groups, -1), 3, 0)
+        return split.reshape(-1, *split.shape[2:]) if self.groups > 1 else x
+
+    def _groups_as_channels(self, y: Array) -> Array:
+        split = jnp.moveaxis(y.reshape(self.groups, -1, *y.shape[1:]), 0, 3)
+        return split.reshape(*split.shape[:3], -1) if self.groups > 1 else y
+
+    def _matrices(self, weight: np.ndarray) -> np.ndarray:
+        """(..., inputs, K) to a matrix for each group, or to one matrix if there is only one."""
+        if self.groups > 1:
+            weight = np.moveaxis(weight.reshape(*weight.shape[:-1], self.groups, -1), -2, -3)
+        return weight.swapaxes(-1, -2) if self.weights_first else weight
 
     def _multiply(self, rows: Array, matrices: Array) -> Array:
+        rows = rows.reshape(*matrices.shape[:-2], -1, rows.shape[-1])
         if not self.weights_first:
             return rows @ matrices
         last, batch = (rows.ndim - 1,), tuple(range(rows.ndim - 2))
@@ -92,13 +105,13 @@ class Winograd(Product):
     """A 3×3 or 5×5 convolution as 36 matrix products over transformed tiles."""
 
     def prepare(self, weight: np.ndarray) -> np.ndarray:
-        return winograd.transform_weights(self._orient(weight))
+        return winograd.transform_weights(self._matrices(weight))
 
     def __call__(self, x: Array, weight: Array) -> Array:
-        products = self._multiply(winograd.to_tiles(x, self.window), weight)
-        return winograd.from_tiles(
-            lax.optimization_barrier(products), self.window, self.window.output_size(x.shape[1:3])
-        )
+        tiles = winograd.to_tiles(self._groups_as_images(x), self.window)
+        products = lax.optimization_barrier(self._multiply(tiles, weight))
+        size = self.window.output_size(x.shape[1:3])
+        return self._groups_as_channels(winograd.from_tiles(products, self.window, size))
 
 
 @dataclass(frozen=True)
@@ -117,21 +130,25 @@ def choose_kernel(
     window: Window, groups: int, channels: Pair, input_size: Pair, *, long_job: bool
 ) -> Kernel:
     """The fastest kernel for (input, output) `channels`. Only a long job pays for Winograd."""
-    inputs, outputs = channels
+    inputs, outputs = channels[0] // groups, channels[1] // groups
     output_size = window.output_size(input_size)
-    if groups > 1:
-        return Depthwise(window, groups) if groups == inputs == outputs else Kernel(window, groups)
     pixels, heavy = output_size[0] * output_size[1], inputs * outputs >= 256**2
+    if groups > 1 and inputs == outputs == 1:
+        return Depthwise(window, groups)
     if window.size == (1, 1):
-        return Product(window, weights_first=heavy and pixels <= 64)
-    if window.dilation != (1, 1):
-        return Kernel(window)
-    if outputs <= NARROW:
+        return Product(window, groups, weights_first=heavy and pixels <= 64)
+
+    dense = window.stride == window.dilation == (1, 1)
+    if long_job and dense and window.size in ((3, 3), (5, 5)) and min(output_size) >= 6:
+        # The transforms cost by the channel, and the products that they save by the pair.
+        wide = inputs * outputs >= 24 * (inputs + outputs)
+        if wide or (groups > 1 and (pixels > 256 or min(inputs, outputs) >= 32)):
+            rows, columns = winograd.tile_counts(window, output_size)
+            return Winograd(window, groups, weights_first=heavy and rows * columns <= 9)
+    if groups > 1:
+        return Product(window, groups)
+    if outputs <= NARROW and window.dilation == (1, 1):
         return Widened(window, pixels=NARROW // outputs + 1)
-    tiled = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1) and min(output_size) >= 6
-    if long_job and tiled and inputs * outputs >= 24 * (inputs + outputs):
-        rows, columns = winograd.tile_counts(window, output_size)
-        return Winograd(window, weights_first=heavy and rows * columns <= 9)
     if heavy and pixels <= 256 and window.size == (3, 3):
         return Product(window, weights_first=True)
     return Kernel(window)

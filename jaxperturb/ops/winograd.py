@@ -30,11 +30,11 @@ def tile_counts(window: Window, output_size: Pair) -> Pair:
 
 
 def transform_weights(weight: np.ndarray) -> np.ndarray:
-    """(k, k, C, K) to (36, C, K)."""
-    size, _, inputs, outputs = weight.shape
+    """(k, k, ...) to (36, ...)."""
+    size = len(weight)
     transform = _ROW_SCALES[:, None] * _evaluation(size)
     both_axes = np.kron(transform, transform).astype(weight.dtype)
-    return (both_axes @ weight.reshape(size * size, -1)).reshape(-1, inputs, outputs)
+    return (both_axes @ weight.reshape(size * size, -1)).reshape(-1, *weight.shape[2:])
 
 
 def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
@@ -64,7 +64,7 @@ def to_tiles(x: Array, window: Window) -> Array:
 
 
 def from_tiles(products: Array, window: Window, output_size: Pair) -> Array:
-    """(36, tiles, K) to (N, *output_size, K)."""
+    """(36, ..., K) to (N, *output_size, K)."""
     transform = _evaluation(TILE + 1 - window.size[0]).T
     y = products.reshape(TILE, TILE, -1, *tile_counts(window, output_size), products.shape[-1])
     y = _combine(transform, jnp.unstack(y), 3)

@@ -2,6 +2,7 @@ import json
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -46,7 +47,9 @@ def test_the_run_folder_holds_what_the_api_gives(explain, photo, table, model, m
 
     (row,) = table("run/results.csv")
     assert (row["file"], row["status"], row["target_name"]) == ("cat.png", "ok", "tabby, tabby cat")
-    assert float(row["probability"]) == pytest.approx(expected.probability[0])
+    assert float(row["probability"]) == pytest.approx(float(expected.probability[0]))
+    after = jax.nn.softmax(model(expected.perturbed))[0, 8]
+    assert float(row["perturbed_probability"]) == pytest.approx(float(after), rel=1e-4)
     arrays = np.load(f"run/arrays/{row['name']}.npz")
     assert_close(arrays["mask"], expected.mask[0])
     assert_close(arrays["history_loss"], expected.history["loss"][0])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxperturb as jp
+from jaxperturb.io.images import sample_photograph
 from tests.helpers import assert_close
 from torch_bridge.reference import Normalized
 from torch_bridge.validation import replay_mask_method
@@ -38,9 +39,7 @@ def test_every_option_matches_the_reference(model, module, images, method):
 
 @pytest.mark.parametrize("method", [jp.PixelMask(), jp.MeaningfulPerturbation(noise_std=0.2)])
 def test_loss_and_gradient_match_the_reference_on_resnet18(resnet18, resnet18_source, method):
-    from matplotlib.cbook import get_sample_data
-
-    image = jp.load_images(get_sample_data("grace_hopper.jpg", asfileobj=False), resnet18)
+    image = jp.load_images(sample_photograph(), resnet18)
     pixels_module = Normalized(resnet18_source.module, resnet18.mean, resnet18.std)
     ours, theirs = replay_mask_method(
         method, resnet18.frozen(), pixels_module, image, steps=1, samples=2
@@ -109,7 +108,7 @@ def test_masks_find_the_only_region_that_matters(explain, options, game, gain):
     found = explain(model, image, game=game, jitter=0, **options)
     saliency = np.asarray(found.saliency[0])
     assert saliency[6:18, 14:26].sum() > 0.7 * saliency.sum() > 0
-    assert (found.perturbed_probability[0] > 0.5) == (game == "preservation")
+    assert (model(found.perturbed)[0, 1] > 0) == (game == "preservation")
 
 
 @pytest.mark.parametrize("explain", DRIVERS)
@@ -117,11 +116,9 @@ def test_the_result_describes_what_the_model_saw(model, images, explain):
     found = explain(model, images, ["tabby", 1, 2, 3, 4], steps=20)
     assert found.targets.tolist() == [8, 1, 2, 3, 4]
     assert found.predictions.tolist() == model(images).argmax(1).tolist()
-    for pixels, reported in [
-        (images, found.probability),
-        (found.perturbed, found.perturbed_probability),
-    ]:
-        assert_close(reported, jax.nn.softmax(model.apply(pixels))[np.arange(5), found.targets])
+    assert_close(
+        found.probability, jax.nn.softmax(model.apply(images))[np.arange(5), found.targets]
+    )
     assert found.saliency.shape == (5, 20, 24)
     assert 0 <= found.saliency.min() < found.saliency.max() <= 1
     assert {term.shape for term in found.history.values()} == {(5, 20)}

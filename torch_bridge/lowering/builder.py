@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import torch
 
-from jaxperturb.graph import INPUT, Node
+from jaxperturb.graph import INPUT, Graph, Node
+from jaxperturb.graph.structure import prune
 from torch_bridge.tensors import to_jax
 
 Shape = tuple[int, ...]
@@ -63,6 +64,8 @@ class Builder:
     def __init__(self, input_shape: Shape) -> None:
         height, width, channels = input_shape
         self.input = Value.of(INPUT, (1, channels, height, width), (2, 3, 1))
+        # PyTorch's own stand-in for the result of the operator that is being lowered.
+        self.expected: Any = None
         self.nodes: dict[str, Node] = {}
         self.weights: dict[str, jax.Array] = {}
         self._shapes = {INPUT: input_shape}
@@ -81,6 +84,13 @@ class Builder:
             self.nodes[name] = Node(name, *call)
             self._shapes[name] = tuple(shape)
         return self._emitted[call]
+
+    def traced_shape(self, name: str) -> Shape:
+        """The shape that a node really comes out with, by running the graph so far abstractly."""
+        nodes, weights = prune(self.nodes.values(), self.weights, [name])
+        graph = Graph(self._shapes[INPUT], nodes, name)
+        image = jax.ShapeDtypeStruct((1, *graph.input_shape), "float32")
+        return jax.eval_shape(graph, weights, image).shape[1:]
 
     def view(self, tensor: Operand, shape: Sequence[int]) -> torch.Tensor:
         """Reshape a constant, keeping its name."""

@@ -1,14 +1,16 @@
 """Walks an exported program, folding constants in PyTorch and lowering the rest."""
 
 import operator
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from jaxperturb.graph import Layer
 from torch_bridge.errors import UnsupportedOperatorError
 from torch_bridge.lowering.builder import Builder, NotLowerable, Value
 from torch_bridge.lowering.registry import find_lowering
@@ -39,20 +41,22 @@ def is_structural(node: fx.Node) -> bool:
     return node.target is operator.getitem or _short_name(node) in _REGIONS
 
 
-def module_calls(node: fx.Node) -> list[tuple[str, str]]:
-    """The (name, class) of the modules whose `forward` is running, from the outermost in.
+class ModuleCall(NamedTuple):
+    key: str
+    name: str
+    kind: str
 
-    A module's second call is named "name@1", and so on.
-    """
-    calls = []
-    for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
-        _, at, count = key.partition("@")
-        calls.append((path.partition(".")[2] + at + count, str(kind).rpartition(".")[2]))
-    return calls
+
+def module_calls(node: fx.Node) -> list[ModuleCall]:
+    """The calls of the user's modules that the node is part of, from the outermost in."""
+    return [
+        ModuleCall(key, path.partition(".")[2], str(kind).rpartition(".")[2])
+        for key, (path, kind) in node.meta.get("nn_module_stack", {}).items()
+    ]
 
 
 def _unsupported(node: fx.Node, reason: str) -> UnsupportedOperatorError:
-    name, kind = (module_calls(node) or [("", "")])[-1]
+    _, name, kind = (module_calls(node) or [("", "", "")])[-1]
     place = f"module {name!r} ({kind})" if name else f"the model's own forward ({kind})"
     source = node.meta.get("original_aten", node.target)
     origin = "" if source == node.target else f" (part of {source})"
@@ -77,6 +81,29 @@ class Lowerer:
         outputs = self._run(program.graph_module, inputs)
         kinds = [spec.kind for spec in program.graph_signature.output_specs]
         self.output = outputs[kinds.index(OutputKind.USER_OUTPUT)]
+
+    def layers(self, root: nn.Module) -> list[Layer]:
+        """Each module call whose one result depends on the image, in the order that they end."""
+        inside: dict[ModuleCall, list[fx.Node]] = defaultdict(list)
+        for node in self.results:
+            for call in module_calls(node) if node.op == "call_function" else ():
+                inside[call].append(node)
+        # A module that is reachable under several names goes by its first.
+        first_names = {module: name for name, module in root.named_modules()}
+        names = {name: first_names[m] for name, m in root.named_modules(remove_duplicate=False)}
+        position = {node: index for index, node in enumerate(self.results)}
+        depth = {call: -index for index, call in enumerate(inside)}
+        layers, calls = [], Counter[str]()
+        for call in sorted(inside, key=lambda call: (position[inside[call][-1]], depth[call])):
+            name, own = names.get(call.name, call.name), set(inside[call])
+            label = f"{name}@{calls[name]}" if calls[name] else name
+            calls[name] += 1
+            results = [self.results[node] for node in own if not own.issuperset(node.users)]
+            values = [result for result in results if isinstance(result, Value)]
+            if name and len(values) == 1:
+                value = values[0]
+                layers.append(Layer(label, call.kind, value.node, value.shape, value.order))
+        return layers
 
     def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         remaining = iter(inputs)
@@ -115,6 +142,7 @@ class Lowerer:
         if not random and not any(isinstance(self.results[i], Value) for i in data_inputs(node)):
             return function(*args, **kwargs)
         if lowering := find_lowering(function):
+            self.builder.expected = node.meta.get("val")
             return lowering(self.builder, *args, **kwargs)
         if random:
             raise NotLowerable("is random even in eval mode")

@@ -1,0 +1,63 @@
+"""`jaxperturb validate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxperturb.cli.common import SOME_FAILED, console
+from jaxperturb.cli.model_options import ModelOptions, with_model_options
+from jaxperturb.io.images import load_images, sample_images
+from jaxperturb.io.inputs import find_inputs
+
+# All are in memory at once, in both frameworks, with their gradients.
+MOST_IMAGES = 8
+
+
+@with_model_options
+def validate(
+    source: ModelOptions,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            help=f"Images or folders; the first {MOST_IMAGES} are used. By default a sample."
+        ),
+    ] = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Check the architecture, downloading nothing.")
+    ] = False,
+    methods: Annotated[
+        bool, typer.Option(help="Also run each method beside its reference.")
+    ] = True,
+    layers: Annotated[bool, typer.Option("--layers", help="List every layer's error.")] = False,
+) -> None:
+    """Check that the JAX model and methods agree with PyTorch. Exits with 1 on a mismatch."""
+    paths = [item.path for item in find_inputs(inputs)[0]][:MOST_IMAGES] if inputs else []
+    if random_weights and source.weights:
+        raise ValueError("Give --weights or --random-weights, not both.")
+
+    import torch_bridge  # takes seconds, so not before it is needed
+    from torch_bridge.random_weights import randomize
+    from torch_bridge.report import table
+    from torch_bridge.validation import check_methods
+
+    options = source.keywords() | {
+        "pretrained": not random_weights,
+        "trust_code": source.trust_code,
+    }
+    with console.status("Converting and comparing"):
+        found = torch_bridge.load_source(source.model, **options)
+        if random_weights:
+            randomize(found)
+        model = torch_bridge.convert(**vars(found))
+        images = load_images(paths, model) if paths else sample_images(model.input_shape, 3)
+        parity = torch_bridge.compare(found.module, model, images)
+        checks = [*(parity.layers if layers else ()), *parity.checks]
+        if methods:
+            checks += check_methods(found.module, model, images, parity["input gradient"].tolerance)
+    typer.echo(table(checks))
+    if parity.first_departure:
+        typer.echo(f"The first layer that departs is {parity.first_departure!r}.")
+    if not all(check.ok for check in checks):
+        raise typer.Exit(SOME_FAILED)
+    typer.echo(f"All {len(checks)} checks passed.")

@@ -1,0 +1,130 @@
+"""Grad-CAM (Selvaraju, Cogswell, Das, Vedantam, Parikh and Batra, ICCV 2017)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxperturb import losses
+from jaxperturb.batching import Progress, map_chunks
+from jaxperturb.checks import as_pixels, check_ids, check_images, check_key, check_logits, is_traced
+from jaxperturb.classes import check_classes
+from jaxperturb.classifier import LONG_JOB, Classifier
+from jaxperturb.engine.method import sample_keys
+from jaxperturb.explain.explanation import Explanation, make_explanation
+from jaxperturb.layers import default_layer, find_grid, find_layer, public_shape
+from jaxperturb.ops.filters import min_max_scale, resize
+from jaxperturb.presets import Presets
+from jaxperturb.pytrees import pytree, static
+
+_PREDICTED = -1
+
+
+def presets(size: Sequence[int]) -> Presets:
+    return {"default": {"layer": None}, "published": {"layer": None}}
+
+
+@pytree
+class _GradCam:
+    layer: str = static(default="")
+
+    def __call__(
+        self, model: Classifier, images: Array, targets: Array, keys: Array
+    ) -> tuple[dict[str, Array], Array, Array]:
+        """The maps, the targets and the logits of a batch."""
+        size = images.shape[1], images.shape[2]
+        layer = find_layer(self.layer, model.layers(images.shape[1:]))
+        grid, shape = find_grid(layer, size), public_shape(layer, size)
+        if grid is None:
+            raise ValueError(
+                f"Layer {layer.name!r} has shape {shape}, which is no grid of positions."
+            )
+
+        def run(nudge: Array) -> tuple[Array, Array]:
+            logits, found = model.probe(images, {layer.name: nudge}, keys)
+            return logits, found[layer.name]
+
+        zeros = jnp.zeros((len(images), *shape), images.dtype)
+        logits, pull_back, activations = jax.vjp(run, zeros, has_aux=True)
+        targets = jnp.where(targets == _PREDICTED, logits.argmax(1), targets)
+        (gradients,) = pull_back(jax.nn.one_hot(targets, logits.shape[1], dtype=logits.dtype))
+
+        def one_image(image: Array, activation: Array, gradient: Array) -> dict[str, Array]:
+            activation, gradient = (
+                a.reshape(-1, shape[-1])[grid.prefix :] for a in (activation, gradient)
+            )
+            evidence = jax.nn.relu((activation * gradient.mean(0, keepdims=True)).sum(1))
+            mask = min_max_scale(evidence.reshape(grid.height, grid.width))
+            saliency = min_max_scale(resize(mask, size))
+            return {"mask": mask, "saliency": saliency, "perturbed": saliency[..., None] * image}
+
+        return jax.vmap(one_image)(images, activations, gradients), targets, logits
+
+
+@jax.jit
+def _explain_chunk(shared: tuple[_GradCam, Classifier, Array], chunk: tuple[Array, ...]) -> Any:
+    (method, model, key), (images, targets, ids) = shared, chunk
+    return method(model, images, targets, sample_keys(key, ids))
+
+
+def grad_cam(
+    model: Classifier,
+    images: Any,
+    targets: Any = None,
+    *,
+    layer: str | None = None,
+    key: Array | int = 0,
+    ids: Any = None,
+    progress: Progress | None = None,
+) -> Explanation:
+    """ReLU(Σ_k w_k·A_k) of a layer's activations A, with w_k the spatial mean of ∂logit/∂A_k.
+
+    The mask is that map at the layer's resolution, and the saliency its bilinear upsampling. Both
+    are scaled to [0, 1], and a flat map becomes zeros. Unlike the other drivers, this one also
+    runs under `jit`, `vmap` and `grad`, where it checks only shapes.
+
+    Args:
+        layer: A name from `model.layers()`. By default the last feature map, or in a transformer
+            with a class token the norm before the last attention.
+        key, ids: The noise of a stochastic model, as in `optimize`.
+        progress: Called with the images done and to do.
+    """
+    traced = is_traced(model, images, targets)
+    pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
+    count, shape = len(pixels), pixels.shape[1:]
+    layers = model.layers(shape)
+    method = _GradCam(
+        (find_layer(layer, layers) if layer else default_layer(layers, shape[:2])).name
+    )
+    key, ids = check_key(key), ids if is_traced(ids) else check_ids(ids, count)
+    if targets is None:
+        targets = np.full(count, _PREDICTED, np.int32)
+    elif not is_traced(targets):
+        targets = check_classes(
+            "targets", targets, count, model.class_count(shape), model.class_names
+        )
+
+    if traced:
+        maps, targets, logits = _explain_chunk(
+            (method, model, key), (pixels, jnp.broadcast_to(targets, count), ids)
+        )
+        probability = jax.vmap(losses.probability)(logits, targets)
+        return Explanation(
+            **maps,
+            targets=targets,
+            history={},
+            predictions=logits.argmax(1),
+            probability=probability,
+        )
+    frozen = model.frozen(long_job=count >= LONG_JOB, layers=[method.layer])
+    maps, targets, logits = map_chunks(
+        _explain_chunk,
+        (method, frozen, key),
+        (pixels, targets, ids),
+        model.capacity(shape),
+        progress,
+    )
+    return make_explanation(maps, targets, check_logits(logits), {})

@@ -1,0 +1,48 @@
+"""The smallest model of every family, with random weights under which the input matters."""
+
+import pytest
+
+import torch_bridge as tb
+from jaxperturb.layers import default_layer
+from torch_bridge.random_weights import randomize
+
+SMALL = (64, 96)
+# Name, input size, and the layer that Grad-CAM should choose.
+FAMILIES = [
+    ("torchvision:alexnet", (96, 128), "avgpool"),
+    ("torchvision:convnext_tiny", SMALL, "features"),
+    ("torchvision:densenet121", SMALL, "features"),
+    ("torchvision:efficientnet_b0", SMALL, "features"),
+    ("torchvision:efficientnet_v2_s", SMALL, "features"),
+    ("torchvision:googlenet", SMALL, "inception5b"),
+    ("torchvision:inception_v3", (107, 139), "Mixed_7c"),
+    ("torchvision:maxvit_t", None, "blocks.3"),
+    ("torchvision:mnasnet0_5", SMALL, "layers"),
+    ("torchvision:mobilenet_v2", SMALL, "features"),
+    ("torchvision:mobilenet_v3_small", SMALL, "features"),
+    ("torchvision:regnet_y_400mf", SMALL, "trunk_output"),
+    ("torchvision:resnet18", (67, 93), "layer4"),
+    ("torchvision:resnext50_32x4d", SMALL, "layer4"),
+    ("torchvision:shufflenet_v2_x0_5", SMALL, "conv5"),
+    ("torchvision:squeezenet1_1", SMALL, "classifier.2"),
+    ("torchvision:swin_t", SMALL, "permute"),
+    ("torchvision:vgg11", SMALL, "avgpool"),
+    ("torchvision:vit_b_32", (64, 64), "encoder.layers.encoder_layer_11.ln_1"),
+    ("torchvision:wide_resnet50_2", SMALL, "layer4"),
+    ("resnetblur18", (*SMALL, 1), "layer4"),
+    ("ecaresnet26t", SMALL, "layer4"),
+    ("test_vit", (64, 96, 1), "blocks.5.norm1"),
+]
+
+
+@pytest.mark.parametrize(("name", "shape", "layer"), FAMILIES)
+def test_family(name, shape, layer):
+    source = tb.load_source(name, pretrained=False, input_shape=shape, classes=7)
+    randomize(source)
+    model = tb.convert(**vars(source))
+    parity = tb.compare(source.module, model)
+    assert parity, str(parity)
+    assert parity.spread > 100 * parity["logits"].tolerance
+    assert parity["input gradient"].tolerance < 0.2
+    assert len(parity.layers) > 0.8 * len(model.layers()) > 10
+    assert default_layer(model.layers(), model.input_shape[:2]).name == layer

@@ -1,0 +1,146 @@
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax import lax
+from torch import nn
+
+import jaxperturb as jp
+import torch_bridge as tb
+from jaxperturb.graph.operators import OPERATORS
+from jaxperturb.ops import kernels
+from tests.helpers import Probe, assert_close, assert_converts, random_array
+from torch_bridge.lowering.registry import LOWERINGS
+
+SHAPE = (12, 14, 3)
+
+
+@pytest.fixture
+def network():
+    return nn.Sequential(
+        nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
+        nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), nn.Tanh(), nn.Conv2d(8, 4, 1)),
+        nn.Sequential(nn.Flatten(), nn.Linear(320, 5)),
+    )
+
+
+@pytest.fixture
+def tables():
+    """Lets a test change the lowerings and operators, and puts them back."""
+    saved = dict(LOWERINGS), dict(OPERATORS)
+    jax.clear_caches()
+    yield
+    for table, entries in zip((LOWERINGS, OPERATORS), saved, strict=True):
+        table.clear()
+        table.update(entries)
+    jax.clear_caches()
+
+
+def test_a_true_conversion_passes_and_the_module_is_untouched(network):
+    before = copy.deepcopy(network.state_dict())
+    parity = tb.compare(network, tb.convert(network, SHAPE, 0.5, 0.2))
+    assert parity.ok
+    assert parity.first_departure is None
+    assert [check.name for check in parity.layers][:5] == ["0.0", "0.1", "0.2", "0", "1.0"]
+    assert "frozen input gradient" in str(parity)
+    assert network.training
+    assert all(parameter.grad is None for parameter in network.parameters())
+    torch.testing.assert_close(network.state_dict(), before)
+
+
+def test_a_fault_in_a_lowerings_value_is_located(network, tables):
+    tb.register_lowering(torch.ops.aten.tanh)(lambda x: jnp.tanh(1.001 * x))
+    parity = tb.compare(network, tb.convert(network, SHAPE))
+    assert not parity
+    assert parity.first_departure == "1.1"
+    assert "MISMATCH" in str(parity)
+
+
+@pytest.mark.parametrize(
+    ("op", "place"), [("tanh", "1.1"), ("batch_norm", "0.1"), ("linear", "2.1")]
+)
+def test_a_fault_in_only_a_gradient_is_located(network, tables, op, place):
+    right = OPERATORS[op]
+    OPERATORS[op] = lambda x, *rest, **settings: right(
+        x + 0.05 * (x - lax.stop_gradient(x)), *rest, **settings
+    )
+    parity = tb.compare(network, tb.convert(network, SHAPE))
+    assert parity["logits"].ok
+    assert not parity["input gradient"].ok
+    assert parity.first_departure == place
+
+
+def test_a_fault_in_only_the_frozen_form_is_located(network, tables, monkeypatch):
+    monkeypatch.setattr(
+        kernels.Depthwise, "prepare", lambda self, w: w[::-1].reshape(-1, 1, 1, 1, 8)
+    )
+    parity = tb.compare(network, tb.convert(network, SHAPE))
+    assert parity["logits"].ok
+    assert not parity["frozen logits"].ok
+    assert parity.first_departure == "1.0"
+
+
+def test_other_weights_and_mixing_across_the_batch_are_caught(network):
+    model = tb.convert(network, SHAPE)
+    network[1][2].bias.data += 0.01
+    assert tb.compare(network, model).first_departure == "1.2"
+    mixing = Probe(lambda x: x - 0.5 * x.mean(0, keepdim=True))
+    assert not tb.compare(mixing, tb.convert(mixing, SHAPE))
+
+
+@pytest.mark.parametrize(
+    "ending", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sequential(nn.Linear(5, 1), nn.Sigmoid())]
+)
+def test_endings_that_convert_drops_are_compared_as_logits(network, ending):
+    network.append(ending)
+    assert tb.compare(network, tb.convert(network, SHAPE))
+
+
+def test_a_port_by_hand_can_be_compared():
+    linear = nn.Linear(3, 4)
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), linear)
+    weight, bias = tb.to_jax(linear.weight), tb.to_jax(linear.bias)[None]
+    assert tb.compare(
+        module, jp.Classifier(lambda x: x.mean((1, 2)) @ weight.T + bias, input_shape=SHAPE)
+    )
+    assert not tb.compare(
+        module, jp.Classifier(lambda x: x.mean((1, 2)) @ weight.T, input_shape=SHAPE)
+    )
+
+
+def test_users_can_register_lowerings(tables, tmp_path):
+    def function(x):
+        values, _ = x.sort(-1, descending=True)
+        return torch.cumsum(values, 1) + torch.atan2(x, torch.tensor([[[2.0]], [[3.0]], [[4.0]]]))
+
+    with pytest.raises(tb.UnsupportedOperatorError, match="register_lowering"):
+        tb.convert(Probe(function), SHAPE)
+    tb.register_lowering(torch.ops.aten.cumsum)(lambda x, dim: jnp.cumsum(x, dim))
+    tb.register_lowering("aten.atan2")(lambda x, y: jnp.arctan2(x, y[None]))
+
+    @tb.register_lowering(torch.ops.aten.sort.default)
+    def _(x, dim, descending):
+        return jnp.sort(x, dim, descending=descending), jnp.argsort(x, dim, descending=descending)
+
+    pixels = random_array(3, *SHAPE)
+    model = assert_converts(Probe(function), pixels)
+    jp.save_model(model, tmp_path / "m")
+    assert_close(jp.load_model(tmp_path / "m").apply(pixels), np.asarray(model.apply(pixels)))
+
+    tb.register_lowering(torch.ops.aten.cumsum)(lambda x, dim: x.sum(dim))
+    with pytest.raises(tb.UnsupportedOperatorError, match=r"cumsum.*gives shape \(1, 12, 14\)"):
+        tb.convert(Probe(function), SHAPE)
+
+
+def test_a_users_own_torch_operator_can_be_lowered(tables):
+    @torch.library.custom_op("tests::triple", mutates_args=())
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return 3 * x
+
+    triple.register_fake(torch.empty_like)
+    tb.register_lowering(triple)(lambda x: 3 * x)
+    pixels = random_array(2, 5, 1, 1)
+    assert_close(tb.convert(Probe(triple), (5, 1, 1)).apply(pixels), 6 * pixels[..., 0, 0])

@@ -1,0 +1,68 @@
+"""A user's own network: a function that builds it, a `torch.export` file, or a pickled module."""
+
+import pkgutil
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from torch_bridge.checkpoints import read_checkpoint
+from torch_bridge.zoo import Request, Source
+
+_USUAL_SHAPE = (224, 224, 3)
+
+
+def from_function(request: Request) -> Source:
+    try:
+        build = pkgutil.resolve_name(request.name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"Cannot import {request.name}: {error}") from error
+    module = build if isinstance(build, nn.Module) else build()
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"{request.name} gives {type(module).__name__}, not a torch.nn.Module.")
+    return Source(module, request.input_shape(_USUAL_SHAPE))
+
+
+def _holds(path: Path, *endings: str) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(endings) for name in archive.namelist())
+
+
+def _from_export(path: Path, request: Request) -> Source:
+    if not request.trust_code:
+        raise ValueError(
+            f"{path} is a torch.export file, and opening one can run code. If you trust it, pass "
+            "trust_code=True (--trust-code)."
+        )
+    with path.open("rb") as file:
+        program = torch.export.load(file)
+    inputs = [n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs]
+    if len(inputs) != 1 or inputs[0].meta["val"].ndim != 4:
+        raise ValueError(f"{path} must take one (N, C, H, W) tensor.")
+    example = program.example_inputs[0][0] if program.example_inputs else inputs[0].meta["val"]
+    _, channels, height, width = map(int, example.shape)
+    # Unflattened, it has its modules' names again.
+    module = torch.export.unflatten(program)
+    # Many graphs that were exported for a larger batch can take one image too.
+    module.check_input_constraints = False
+    return Source(module, request.input_shape((height, width, channels)))
+
+
+def from_file(request: Request) -> Source:
+    path = Path(request.name)
+    if _holds(path, "/archive_format", "serialized_exported_program.json"):
+        return _from_export(path, request)
+    if _holds(path, "/constants.pkl"):
+        raise ValueError(
+            f"{path} is TorchScript, which cannot be traced. Save it with torch.export."
+        )
+    module = read_checkpoint(path, trust_code=request.trust_code)
+    if not isinstance(module, nn.Module):
+        raise ValueError(
+            f"{path} holds weights, but no network. Name the network as the model, and pass this "
+            "file with weights= (--weights)."
+        )
+    return Source(module, request.input_shape(_USUAL_SHAPE))

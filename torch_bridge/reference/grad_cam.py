@@ -1,0 +1,35 @@
+"""Grad-CAM."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def grad_cam(
+    model: Callable[[Tensor], Tensor],
+    images: Tensor,
+    targets: Tensor | None = None,
+    *,
+    layer: nn.Module,
+    call: int = 0,
+    to_map: Callable[[Tensor], Tensor] = lambda activation: activation,
+) -> Tensor:
+    """(N, H, W) saliency. `to_map` turns the output of the layer's `call` into (N, C, h, w)."""
+    captured: list[Tensor] = []
+
+    def cut(layer: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
+        # The backward pass stops here, and an in-place ReLU cannot change what is kept.
+        captured.append(output.detach().requires_grad_() if len(captured) == call else output)
+        return captured[-1].clone()
+
+    with layer.register_forward_hook(cut):
+        logits = model(images)
+    targets = logits.argmax(1) if targets is None else targets
+    (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), captured[call])
+    weights = to_map(gradient).mean((2, 3), keepdim=True)
+    evidence = (weights * to_map(captured[call].detach())).sum(1, keepdim=True).relu()
+    large = functional.interpolate(evidence, images.shape[2:], mode="bilinear")[:, 0]
+    low, high = large.amin((1, 2), keepdim=True), large.amax((1, 2), keepdim=True)
+    return ((large - low) / (high - low)).nan_to_num()
