@@ -14,7 +14,7 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "pixel-mask-batch": partial(masks.pixel_mask, count=8, samples=2, steps=10),
     "meaningful": partial(masks.meaningful, count=1, samples=1, steps=100),
     "meaningful-batch": partial(masks.meaningful, count=8, samples=1, steps=20),
-    "gradient": partial(gradient, count=8, steps=4),
+    "gradient": partial(gradient, count=8, steps=3),
     "grad-cam": partial(grad_cam, count=1),
     "grad-cam-batch": partial(grad_cam, count=16),
 }

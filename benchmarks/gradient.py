@@ -38,6 +38,7 @@ def gradient(workload: Workload, count: int, steps: int) -> Case:
         return lambda: jp.optimize(*problem, steps=steps, targets=0).params
 
     def run_theirs(module: Any) -> Any:
+        module(pixels)  # `optimize` also returns the logits of the untouched images
         change = torch.zeros_like(pixels, requires_grad=True)
         for _ in range(steps):
             (slope,) = torch.autograd.grad(module(pixels + change)[:, 0].sum(), change)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxperturb.graph.operators import FROZEN
 from jaxperturb.graph.structure import Graph, Node, prune
 from jaxperturb.ops.frozen_conv import plan_conv
 from jaxperturb.ops.pool import MAX_UNROLLED_TAPS
@@ -85,8 +86,9 @@ def _use_cpu_kernels(rewrite: _Rewrite, long_job: bool) -> None:
         rewrite.nodes[node.name] = node._replace(
             op=f"frozen_{node.op}", inputs=inputs, settings=(("plan", plan),)
         )
-    for node in rewrite.matching("relu"):
-        rewrite.nodes[node.name] = node._replace(op="lean_relu")
+    for node in list(rewrite.nodes.values()):
+        if f"lean_{node.op}" in FROZEN:
+            rewrite.nodes[node.name] = node._replace(op=f"lean_{node.op}")
     for node in rewrite.matching("max_pool", "sum_pool"):
         if prod(dict(node.settings)["window"].size) <= MAX_UNROLLED_TAPS:
             rewrite.nodes[node.name] = node._replace(op=f"unrolled_{node.op}")

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.ops import pool
+from jaxperturb.ops import lean, pool
 from jaxperturb.ops.conv import conv
 from jaxperturb.ops.frozen_conv import ConvPlan, frozen_conv
-from jaxperturb.ops.kinks import absolute, clamp, lean_relu
+from jaxperturb.ops.kinks import absolute, clamp
 from jaxperturb.ops.windows import Window
 
 Operator = Callable[..., Array]
@@ -177,10 +177,21 @@ PLAIN: dict[str, Operator] = {
     "pad": _pad,
 }
 
+_GATES = ("relu", "hardtanh")
+_SMOOTH = ("gelu", "gelu_tanh", "silu", "mish", "hardswish")
+
+
+def _lean_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Array:
+    return lean.activation(partial(PLAIN[op], **settings), is_gate, x)
+
+
 # Only the frozen form uses these. They are never saved.
 FROZEN: dict[str, Operator] = {
     "scale_shift": _scale_shift,
-    "lean_relu": lean_relu,
+    **{f"lean_{op}": partial(_lean_activation, op, True) for op in _GATES},
+    **{f"lean_{op}": partial(_lean_activation, op, False) for op in _SMOOTH},
+    "lean_standardize": lambda x, *, axes, eps: lean.standardize(axes, eps, x),
+    "lean_softmax": lambda x, *, axis: lean.softmax(axis, x),
     "frozen_conv": _frozen_conv,
     "frozen_linear": _frozen_linear,
     "unrolled_max_pool": lambda x, *, window: pool.unrolled_max_pool(window, x.shape[1:3], x),

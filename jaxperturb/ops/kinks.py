@@ -1,6 +1,5 @@
 """Functions whose derivative at a kink is pinned. Mask methods start on these kinks."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -20,17 +19,3 @@ def absolute_power(x: Array, exponent: ArrayLike) -> Array:
     """|x|^exponent, with derivative 0 at 0 even where the exponent is below 1."""
     at_zero = x == 0
     return jnp.where(at_zero, 0, jnp.abs(jnp.where(at_zero, 1, x)) ** exponent)
-
-
-@jax.custom_vjp
-def lean_relu(x: Array) -> Array:
-    """ReLU that keeps one byte of each value for the backward pass, instead of four."""
-    return jnp.maximum(x, 0)
-
-
-def _lean_relu_forward(x: Array) -> tuple[Array, Array]:
-    y = lax.optimization_barrier(lean_relu(x))
-    return lax.optimization_barrier((y, y > 0))
-
-
-lean_relu.defvjp(_lean_relu_forward, lambda active, gradient: (jnp.where(active, gradient, 0),))
