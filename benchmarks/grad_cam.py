@@ -41,7 +41,7 @@ def grad_cam(workload: Workload, count: int) -> Case:
 
         module = copy.deepcopy(workload.module).requires_grad_()  # it fails on frozen weights
         explainer = GradCAM(module, [layer_of(module)], reshape_transform=to_map)
-        return lambda: explainer(pixels)
+        return lambda: explainer(pixels, None)
 
     def check(maps: dict[str, Any]) -> None:
         for label, saliency in maps.items():

@@ -12,8 +12,8 @@ import jaxperturb as jp
 from benchmarks.case import OURS, Case, require_close, torch_contenders
 from benchmarks.workload import Workload
 
-# Small, so that both sides stay near enough to the image for their gradients to be compared.
-RATE = 1e-5
+# Tiny, so that both sides stay on the image and their gradients can be compared.
+RATE = 1e-12
 _DESCENT = optax.sgd(RATE)
 
 

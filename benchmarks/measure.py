@@ -62,7 +62,7 @@ def measure(
     baselines = {
         label: label for label in calls if label == "plain" or label not in (OURS, *VARIANTS)
     }
-    if variants := [label for label in calls if label in VARIANTS]:
+    if len(variants := [label for label in calls if label in VARIANTS]) > 1:
         baselines["tuned"] = min(variants, key=seconds.__getitem__)
     contenders = {
         label: {

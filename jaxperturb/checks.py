@@ -80,6 +80,11 @@ def check_logits(logits: Any) -> np.ndarray:
     logits = np.asarray(logits)
     if not (usable := np.isfinite(logits.max(1))).all():
         raise ValueError(f"The model's logits are NaN or infinite for image {usable.argmin()}.")
+    if logits.min() >= 0 and np.allclose(logits.sum(1), 1, rtol=0, atol=1e-5):
+        raise ValueError(
+            "The model returns probabilities, which a second softmax would flatten. Have it "
+            "return logits, or the logarithm of the probabilities."
+        )
     return logits
 
 

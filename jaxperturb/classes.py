@@ -58,4 +58,4 @@ def check_classes(
 
 def short_name(index: int, class_names: Sequence[str] | None) -> str:
     """A class's first synonym, to fit in a title."""
-    return class_names[index].partition(",")[0][:28] if class_names else f"class {index}"
+    return class_names[index].partition(",")[0][:22] if class_names else f"class {index}"

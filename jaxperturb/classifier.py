@@ -1,10 +1,10 @@
 """The Classifier: pixels in, logits out."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,16 @@ from jaxperturb.graph.freeze import freeze
 from jaxperturb.layers import find_layer, from_stored, to_stored
 from jaxperturb.ops.devices import Capacity, Footprint, capacity, device_of
 from jaxperturb.preprocessing import Preprocessing
+
+# Fewer passes through a network than this are a quick look, which should not wait for the longer
+# compilation of the fastest kernels.
+LONG_JOB = 8
+
+
+class _FrozenForm(NamedTuple):
+    model: "Classifier"
+    source: list[Any]
+    long_job: bool
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class Classifier:
         if is_nnx_module(function):
             function, weights = split_nnx(function)
         self.weights = weights
-        self._frozen_forms: dict[Hashable, tuple[list[Any], Classifier]] = {}
+        self._frozen_forms: list[_FrozenForm] = []
         self._static = _Static(
             function,
             None if input_shape is None else tuple(input_shape),
@@ -119,7 +129,7 @@ class Classifier:
     @classmethod
     def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Classifier":
         model = cls.__new__(cls)
-        model.weights, model._static, model._frozen_forms = children[0], static, {}
+        model.weights, model._static, model._frozen_forms = children[0], static, []
         return model
 
     @property
@@ -242,38 +252,48 @@ class Classifier:
 
         Under `jit`, `vmap` or `grad` this is `apply`. `key` and `ids` matter to stochastic models.
         """
-        if is_traced(self, images):
-            return self.apply(images, None if isinstance(key, int) else key)
+        key = check_key(key)
+        if is_traced(self, images, key):
+            return self.apply(images, key)
         pixels = check_images(images, self.input_shape)
-        frozen = self.frozen(long_job=len(pixels) >= LONG_JOB)
+        shared = self.frozen(long_job=len(pixels) >= LONG_JOB), key
         rows = pixels, check_ids(ids, len(pixels))
-        logits = map_chunks(
-            _predict, (frozen, check_key(key)), rows, self.capacity(pixels.shape[1:])
-        )
-        return jax.device_put(logits)
+        return jax.device_put(map_chunks(_predict, shared, rows, self.capacity(pixels.shape[1:])))
 
     def frozen(self, *, long_job: bool = True, layers: Sequence[str] = ()) -> "Classifier":
-        """The fast form, which drivers use by themselves. Derive it outside `jit`.
+        """The fast form, which drivers use by themselves. Its weights must be concrete.
 
         It has the same logits and input gradients, but no weight gradients or forward mode.
-        With `long_job` it takes kernels that are faster but compile more slowly.
+
+        Args:
+            long_job: Take kernels that are faster but compile more slowly.
+            layers: Names that must remain, even if that keeps a BatchNorm from being folded.
         """
         leaves = jax.tree.leaves(self.weights)
-        options = long_job, tuple(layers)
-        source, frozen = self._frozen_forms.get(options, ([], None))
-        if frozen is None or list(map(id, source)) != list(map(id, leaves)):
-            function, weights, device = self.function, self.weights, device_of(leaves)
-            if isinstance(function, Graph):
-                function, weights = freeze(
-                    function, weights, device, long_job=long_job, layers=layers
-                )
-            # Without labels, fine-tuned copies of one network share their compiled programs.
-            static = replace(
-                self._static, function=function, class_names=None, preprocessing=Preprocessing()
+        if is_traced(leaves):
+            raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
+        if not isinstance(self.function, Graph):
+            return self._derived(self.function, jax.device_put(self.weights, device_of(leaves)))
+        for known in self._frozen_forms:
+            same_weights = list(map(id, known.source)) == list(map(id, leaves))
+            has_layers = {layer.name for layer in known.model.layers()}.issuperset(layers)
+            if same_weights and has_layers and known.long_job == long_job:
+                return known.model
+        with jax.ensure_compile_time_eval():
+            parts = freeze(
+                self.function, self.weights, device_of(leaves), long_job=long_job, layers=layers
             )
-            frozen = Classifier.tree_unflatten(static, [jax.device_put(weights, device)])
-            self._frozen_forms[options] = leaves, frozen
-        return frozen
+        form = self._derived(*parts)
+        # A form can be several times the model's size, so only the latest few are kept.
+        self._frozen_forms = [*self._frozen_forms[-2:], _FrozenForm(form, leaves, long_job)]
+        return form
+
+    def _derived(self, function: Callable[..., Array], weights: Any) -> "Classifier":
+        # Without labels, fine-tuned copies of one network share their compiled programs.
+        static = replace(
+            self._static, function=function, class_names=None, preprocessing=Preprocessing()
+        )
+        return Classifier.tree_unflatten(static, [weights])
 
     def capacity(self, image_shape: Sequence[int]) -> Capacity:
         """How the model's device is best filled with images of this shape."""
@@ -285,11 +305,6 @@ class Classifier:
             activations = _traced_activations(structure, specs, tuple(image_shape))
         footprint = Footprint(sum(4 * np.size(leaf) for leaf in leaves), activations)
         return capacity(device_of(leaves), footprint)
-
-
-# Fewer passes through a network than this are a quick look, which should not wait for the longer
-# compilation of the fastest kernels.
-LONG_JOB = 8
 
 
 @lru_cache(maxsize=64)

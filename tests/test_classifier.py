@@ -89,6 +89,20 @@ def test_a_plain_function_is_a_classifier(images):
         jp.Classifier(lambda x: x.mean(1))(images)
 
 
+def test_constants_inside_a_users_jit(model, images):
+    copy = jax.tree.map(lambda weight: weight, model)
+    assert_close(jax.jit(lambda: copy(images) + copy.frozen().apply(images))(), 2 * model(images))
+    assert_close(copy.frozen().apply(images), model(images))
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda model: model.frozen())(model)
+
+
+@pytest.mark.parametrize("explain", [jp.pixel_mask, jp.grad_cam])
+def test_probabilities_are_not_taken_for_logits(images, explain):
+    with pytest.raises(ValueError, match="returns probabilities"):
+        explain(jp.Classifier(lambda x: jax.nn.softmax(jnp.tanh(x).mean((1, 2)))), images)
+
+
 def test_a_stochastic_models_noise_belongs_to_the_image(images):
     noisy = jp.Classifier(lambda x, key: jax.random.normal(key, (len(x), 4)), stochastic=True)
     logits = np.asarray(noisy(images, key=3))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
@@ -84,7 +84,7 @@ def from_timm(request: Request) -> Source:
             options["img_size"] = request.shape[:2]
     if len(request.shape) == 3:
         options["in_chans"] = request.shape[2]
-    with _downloading(name, "huggingface.co"):
+    with _downloading(name, "huggingface.co") if request.pretrained else nullcontext():
         module = timm.create_model(name, pretrained=request.pretrained, **options)
 
     config: Any = module.pretrained_cfg

@@ -22,7 +22,9 @@ from jaxperturb.pytrees import pytree
 MAX_STEPS = 1_000_000
 MAX_SAMPLES = 65_536
 # Calls are kept about this long: it bounds the wait for progress, and for Ctrl-C.
-CALL_SECONDS = 1.5
+CALL_SECONDS = 3.0
+# Until a call has been timed, it makes about this many trips through the network.
+FIRST_CALL_PASSES = 4
 
 
 @pytree
@@ -91,13 +93,8 @@ def run(
     chunks, done = [], 0
     with ThreadPoolExecutor(schedule.capacity.lanes) as pool:
         for starts in schedule.waves(count):
-            wave = _Wave(
-                frozen,
-                method,
-                key,
-                schedule,
-                [take_chunk((tasks, ids), s, schedule.chunk) for s in starts],
-            )
+            rows = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
+            wave = _Wave(frozen, method, key, schedule, rows)
             real = min(count, starts[-1] + schedule.chunk) - starts[0]
             for taken in wave.advance(steps, pool):
                 done += taken * real
@@ -127,7 +124,9 @@ class _Wave:
     ) -> None:
         self.model, self.method, self.key, self.schedule = model, method, key, schedule
         self.ids = [ids for _, ids in chunks]
-        self.states = [programs.begin(model, method, tasks, key, ids) for tasks, ids in chunks]
+        starts = [(model, method, tasks, key, ids) for tasks, ids in chunks]
+        begin = compile_for(programs.begin, *starts[0])
+        self.states = [begin(*arguments) for arguments in starts]
         self.histories: list[list[dict[str, np.ndarray]]] = [[] for _ in chunks]
 
     def _arguments(self, chunk: int, span: Span) -> tuple:
@@ -143,9 +142,10 @@ class _Wave:
         def call(arguments: tuple) -> Any:
             return jax.block_until_ready(program(*arguments))
 
-        step, length = 0, min(steps, 1)
+        longest = BLOCK if len(shares) == 1 else 1  # lanes that share an image meet every step
+        step, wanted = 0, FIRST_CALL_PASSES * self.schedule.group // samples
         while True:
-            started = time.perf_counter()
+            started, length = time.perf_counter(), min(max(wanted, 1), longest, steps - step)
             spans = [Span(step, length, *share, samples) for share in shares]
             calls = [
                 [pool.submit(call, self._arguments(chunk, span)) for span in spans]
@@ -157,8 +157,7 @@ class _Wave:
             yield length
             if step == steps:
                 return
-            if len(shares) == 1:
-                length = max(1, min(int(length * CALL_SECONDS / elapsed), BLOCK, steps - step))
+            wanted = int(length * CALL_SECONDS / elapsed)
 
     def _record(self, chunk: int, outputs: Sequence[tuple[State, Terms, Any]], length: int) -> None:
         if len(outputs) > 1 and length:
@@ -172,9 +171,10 @@ class _Wave:
         self.histories[chunk].append(rows)
 
     def results(self) -> list[tuple[Any, Terms]]:
+        finish = compile_for(programs.finish, self.method, self.states[0])
         return [
             (
-                jax.device_get(programs.finish(self.method, state)),
+                jax.device_get(finish(self.method, state)),
                 jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *history),
             )
             for state, history in zip(self.states, self.histories, strict=True)

@@ -92,14 +92,15 @@ def grad_cam(
         key, ids: The noise of a stochastic model, as in `optimize`.
         progress: Called with the images done and to do.
     """
-    traced = is_traced(model, images, targets)
+    key = check_key(key)
+    traced = is_traced(model, images, targets, key)
     pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
     count, shape = len(pixels), pixels.shape[1:]
     layers = model.layers(shape)
     method = _GradCam(
         (find_layer(layer, layers) if layer else default_layer(layers, shape[:2])).name
     )
-    key, ids = check_key(key), ids if is_traced(ids) else check_ids(ids, count)
+    ids = ids if is_traced(ids) else check_ids(ids, count)
     if targets is None:
         targets = np.full(count, _PREDICTED, np.int32)
     elif not is_traced(targets):

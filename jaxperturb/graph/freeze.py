@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.graph.operators import FROZEN
-from jaxperturb.graph.structure import Graph, Node, prune
+from jaxperturb.graph.structure import INPUT, Graph, Node, prune
 from jaxperturb.ops.frozen_conv import plan_conv
 from jaxperturb.ops.pool import MAX_UNROLLED_TAPS
 from jaxperturb.ops.windows import Window
@@ -68,8 +68,9 @@ def _pool_before_relu(rewrite: _Rewrite) -> None:
     """The two commute, and the pool leaves the ReLU fewer values."""
     for pool, relu in rewrite.with_private_source("max_pool"):
         if relu and relu.op == "relu":
-            rewrite.nodes[relu.name] = pool._replace(name=relu.name, inputs=relu.inputs)
-            rewrite.nodes[pool.name] = Node(pool.name, "relu", (relu.name,), pool.shape)
+            early = pool._replace(name=f"{pool.name}:before relu", inputs=relu.inputs)
+            rewrite.nodes[relu.name] = early
+            rewrite.nodes[pool.name] = Node(pool.name, "relu", (early.name,), pool.shape)
 
 
 def _use_cpu_kernels(rewrite: _Rewrite, long_job: bool) -> None:
@@ -102,15 +103,18 @@ def freeze(
     long_job: bool,
     layers: Collection[str] = (),
 ) -> tuple[Graph, dict[str, Array]]:
-    """Fold BatchNorm and, on a CPU, choose tuned kernels. Of the named layers, `layers` remain."""
-    kept = tuple(layer for layer in graph.layers if layer.name in layers)
-    rewrite = _Rewrite(graph, weights, [graph.output, *(layer.node for layer in kept)])
-    rewrite.prune()
+    """Fold BatchNorm and, on a CPU, choose tuned kernels. No layer in `layers` is lost."""
+    wanted = [layer.node for layer in graph.layers if layer.name in layers]
+    rewrite = _Rewrite(graph, weights, [graph.output, *wanted])
     _fold_batch_norms(rewrite)
     rewrite.prune()
     _pool_before_relu(rewrite)
+    rewrite.prune()
     if device.platform == "cpu":
         _use_cpu_kernels(rewrite, long_job)
     rewrite.prune()
+    kept = tuple(
+        layer for layer in graph.layers if layer.node in rewrite.nodes or layer.node == INPUT
+    )
     frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=kept)
     return frozen, jax.device_put(rewrite.weights, device)

@@ -1,12 +1,16 @@
 """Arrays as pictures, and the figures that commands save."""
 
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, get_data_path
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
+
+_PANEL_SIDE = 224
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
@@ -32,16 +36,24 @@ def render(figure: Figure) -> Image.Image:
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
+
+
 def side_by_side(panels: Mapping[str, np.ndarray]) -> Image.Image:
-    """Pictures in a row, under their titles."""
-    figure = Figure((3.4 * len(panels), 3.8), dpi=100)
-    figure.subplots_adjust(0.01, 0.02, 0.99, 0.86, wspace=0.04)
-    (row,) = figure.subplots(1, len(panels), squeeze=False)
-    for axes, (title, pixels) in zip(row, panels.items(), strict=True):
-        axes.imshow(to_picture(pixels).convert("RGB"))
-        axes.set_title(title, fontsize=11, parse_math=False)
-        axes.set_axis_off()
-    return render(figure)
+    """Pictures of one size in a row, under two-line titles. Small ones are enlarged."""
+    height, width = next(iter(panels.values())).shape[:2]
+    zoom, margin, header = -(-_PANEL_SIDE // max(height, width)), 8, 48
+    size = width * zoom, height * zoom
+    pitch = max(size[0], _PANEL_SIDE) + margin
+    sheet = Image.new("RGB", (margin + len(panels) * pitch, header + size[1] + margin), "white")
+    for index, (title, pixels) in enumerate(panels.items()):
+        centre = (margin + pitch) // 2 + index * pitch
+        panel = to_picture(pixels).resize(size, Image.Resampling.NEAREST)
+        sheet.paste(panel, (centre - size[0] // 2, header))
+        ImageDraw.Draw(sheet).text((centre, 6), title, "black", _font(), "ma", align="center")
+    return sheet
 
 
 def loss_plot(history: Mapping[str, np.ndarray]) -> Image.Image:

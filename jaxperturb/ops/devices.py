@@ -61,7 +61,9 @@ def _power_of_two_within(value: float, most: int) -> int:
 def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
     if device.platform == "cpu":
         # Four images share the cost of reading the weights; more only fall out of the caches.
-        working_set = min(max(4 * footprint.activations, 8 * MEGABYTE), 1024 * MEGABYTE)
+        # Scratch memory is paged in anew for every call, so large activations get fewer.
+        most = max(384 * MEGABYTE, 2 * footprint.weights)
+        working_set = min(max(4 * footprint.activations, 8 * MEGABYTE), most)
         batch = _power_of_two_within(working_set / footprint.activations, 64)
         overhead = (footprint.weights + MEGABYTE) / footprint.activations
         return Capacity(usable_cores(), batch, overhead)

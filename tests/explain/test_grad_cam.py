@@ -84,6 +84,20 @@ def test_named_layers_equal_torchs_even_before_an_in_place_relu(images):
     assert_close(model.activations(images, "4"), module(x))
 
 
+def test_layers_that_freezing_would_lose_are_kept_on_request(images):
+    module = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    )
+    nn.init.normal_(module[1].running_mean)
+    model = tb.convert(module, (20, 24, 3))
+    assert [layer.name for layer in model.frozen().layers()] == ["1", "3", "4"]
+    assert model.frozen(layers=["3"]) is model.frozen()
+    for name in "0123":
+        assert_close(
+            model.frozen(layers=[name]).activations(images, name), model.activations(images, name)
+        )
+
+
 def test_the_backward_pass_covers_only_the_head(model, images):
     program = jax.make_jaxpr(lambda x: jp.grad_cam(model, x).saliency)(images)
     assert str(program).count("conv_general_dilated") == 2
