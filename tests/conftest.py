@@ -17,6 +17,8 @@ from tests.helpers import tiny_module
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 torch.backends.cudnn.allow_tf32 = False
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # its threads spin while they wait, and starve the other worker
 settings.register_profile(
     "seeded",
     derandomize=True,

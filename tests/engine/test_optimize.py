@@ -185,7 +185,7 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
     monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: Capacity(2, 4, 1.0))
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)
-    assert len(set(needs)) == 1
+    assert needs[:3] == needs[3:6] == needs[6:]  # three programs for each run
 
 
 @given(

@@ -26,9 +26,10 @@ def peer_maps(module, model, layer, pixels, targets=None, **options):
 def test_resnet50_equals_pytorch_grad_cam():
     source = tb.load_source("resnet50.a1_in1k")
     model, pixels = tb.convert(**vars(source)), sample_images((224, 224, 3), 2)
-    for layer, targets in [(None, None), ("layer3", [457, 652])]:
+    # Behind an inner layer, a ReLU that rounds to the other side of 0 moves the gradient.
+    for layer, targets, tolerance in [(None, None, 1e-3), ("layer3", [457, 652], 1e-2)]:
         expected = peer_maps(source.module, model, layer or "layer4", pixels, targets)
-        assert_close(jp.grad_cam(model, pixels, targets, layer=layer).saliency, expected, 1e-3)
+        assert_close(jp.grad_cam(model, pixels, targets, layer=layer).saliency, expected, tolerance)
 
 
 def test_hugging_face_vit_converts_and_equals_pytorch_grad_cam():
