@@ -1,6 +1,7 @@
 """Converts many architectures with random weights, and prints `compare`'s errors as Markdown."""
 
 import argparse
+import gc
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -8,6 +9,7 @@ import torch
 import torchvision
 
 import torch_bridge as tb
+from jaxperturb.batching import map_in_order
 from torch_bridge.random_weights import randomize
 
 TIMM = [
@@ -44,12 +46,12 @@ COLUMNS = (
 )
 
 
-def _row(name: str, side: int | None) -> list[str]:
+def _row(name: str) -> list[str]:
     torch.manual_seed(0)
-    fixed = "vit" in name or "inception" in name or not name.startswith("torchvision:")
-    source = tb.load_source(
-        name, pretrained=False, input_shape=None if fixed or not side else (side, side)
-    )
+    shape = None
+    if name.startswith("torchvision:"):
+        shape = (224, 224) if "vit" in name else (96, 96)  # small, where the model allows it
+    source = tb.load_source(name, pretrained=False, input_shape=shape)
     randomize(source)
     module = source.module.requires_grad_(False)
     parity = tb.compare(module, tb.convert(**vars(source)))
@@ -64,23 +66,34 @@ def _row(name: str, side: int | None) -> list[str]:
     return [name, str(source.input_shape[0]), *(f"{figure:.0e}" for figure in figures), result]
 
 
+def _rows(names: list[str]) -> list[list[str]]:
+    rows = []
+    for name in names:
+        try:
+            rows.append(_row(name))
+        except Exception as error:
+            rows.append([name, *[""] * (len(COLUMNS) - 2), repr(error)])
+        gc.collect()
+    return rows
+
+
+def _rows_in_fresh_process(names: list[str]) -> list[list[str]]:
+    """A fresh process gives back the memory of the compiled programs."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_rows, names).result()
+
+
 def main() -> None:
     every = [f"torchvision:{name}" for name in torchvision.models.list_models(torchvision.models)]
     parser = argparse.ArgumentParser("python -m benchmarks.coverage", description=__doc__)
-    parser.add_argument("--models", nargs="+", default=every + TIMM)
-    parser.add_argument(
-        "--side", type=int, help="the input of torchvision models that take any size"
-    )
+    parser.add_argument("--models", nargs="+", default=TIMM + every)
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|", flush=True)
+    groups = [arguments.models[first : first + 5] for first in range(0, len(arguments.models), 5)]
     failed = False
-    # A fresh process now and then gives back the memory of compiled programs.
-    with ProcessPoolExecutor(arguments.jobs, get_context("spawn"), max_tasks_per_child=8) as pool:
-        futures = {name: pool.submit(_row, name, arguments.side) for name in arguments.models}
-        for name, future in futures.items():
-            error = future.exception()
-            row = [name, *[""] * 6, repr(error)] if error else future.result()
+    for rows in map_in_order(_rows_in_fresh_process, groups, arguments.jobs):
+        for row in rows:
             failed |= row[-1] != "ok"
             print("| " + " | ".join(row) + " |", flush=True)
     raise SystemExit(failed)

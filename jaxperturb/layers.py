@@ -35,17 +35,17 @@ def find_layer(name: str, layers: Sequence[Layer]) -> Layer:
     )
 
 
-def _distortion(height: int, width: int, image_size: Sequence[int]) -> float:
-    return abs(log(height / width * image_size[1] / image_size[0]))
+def _distortion(size: Sequence[int], image_size: Sequence[int]) -> float:
+    return abs(log(size[0] / size[1] * image_size[1] / image_size[0]))
 
 
 def _is_channels_first(layer: Layer, image_size: Sequence[int]) -> bool:
     """Modules return feature maps both ways round. Rows and columns have the image's shape."""
     if len(layer.shape) != 4:
         return False
-    first, last = (_distortion(*layer.shape[at : at + 2], image_size) for at in (2, 1))  # type: ignore[call-arg]
     if layer.order[-1:] == (1,) and layer.shape[3] > 1:
         return True  # as a convolution leaves it
+    first, last = (_distortion(layer.shape[at : at + 2], image_size) for at in (2, 1))
     return first < last or (first == last and layer.order[-1:] != (3,))
 
 

@@ -162,7 +162,8 @@ def from_hugging_face(request: Request) -> Source:
             "the transformers package, which the extra `huggingface` installs."
         ) from error
 
-    name, trust = request.name, {"trust_remote_code": request.trust_code}
+    name = request.name
+    trust: dict[str, Any] = {"trust_remote_code": request.trust_code}
     loader = transformers.AutoModelForImageClassification
     with _downloading(name, "huggingface.co"):
         processor = transformers.AutoImageProcessor.from_pretrained(name, **trust)

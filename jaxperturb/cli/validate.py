@@ -1,7 +1,7 @@
 """`jaxperturb validate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -41,7 +41,7 @@ def validate(
     from torch_bridge.report import table
     from torch_bridge.validation import check_methods
 
-    options = source.keywords() | {
+    options: dict[str, Any] = source.keywords() | {
         "pretrained": not random_weights,
         "trust_code": source.trust_code,
     }

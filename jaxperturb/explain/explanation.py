@@ -45,7 +45,7 @@ def make_explanation(maps: dict[str, Any], targets: Any, logits: Any, history: A
         raise FloatingPointError(
             f"The model's gradient is NaN or infinite at image {finite.argmin()}."
         )
-    fields = maps | {
+    fields: dict[str, Any] = maps | {
         "predictions": np.asarray(logits).argmax(1).astype(np.int32),
         "probability": target_probability(logits, targets),
     }

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from tests.helpers import random_array
 
+aten = torch.ops.aten
+
 
 def fixed(*shape):
     return torch.tensor(random_array(*shape, seed=sum(shape)))
@@ -249,6 +251,11 @@ CASES = {
         )
     ),
     "resizing by a factor": lambda x: F.interpolate(x, scale_factor=(1.7, 0.6), mode="bilinear"),
+    "forms that decomposition leaves": lambda x: (
+        aten._softmax(aten.alias(x), 1, False)
+        + aten._log_softmax(aten._to_copy(x, dtype=torch.float32), 2, False)
+        + aten._adaptive_avg_pool2d(x, [1, 1])
+    ),
     "writes into views": write_into_views,
     "fills a buffer": fill_a_buffer,
     "reads a view after its base changed": read_a_view_after_its_base_changed,

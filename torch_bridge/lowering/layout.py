@@ -12,7 +12,7 @@ from torch_bridge.lowering.builder import Builder, NotLowerable, Operand, Shape,
 from torch_bridge.lowering.registry import lowers
 
 
-@lowers("contiguous", "clone", "alias", "lift_fresh_copy")
+@lowers("contiguous", "clone", "alias")
 def _same(b: Builder, x: Value, **memory_format: Any) -> Value:
     return x
 

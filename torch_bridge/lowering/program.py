@@ -56,7 +56,7 @@ def module_calls(node: fx.Node) -> list[ModuleCall]:
 
 
 def _unsupported(node: fx.Node, reason: str) -> UnsupportedOperatorError:
-    _, name, kind = (module_calls(node) or [("", "", "")])[-1]
+    _, name, kind = (module_calls(node) or [ModuleCall("", "", "")])[-1]
     place = f"module {name!r} ({kind})" if name else f"the model's own forward ({kind})"
     source = node.meta.get("original_aten", node.target)
     origin = "" if source == node.target else f" (part of {source})"
