@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxperturb.ops.devices import Capacity, compiler_options, device_of
+from jaxperturb.ops.windows import ceil_div
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,8 +18,9 @@ Result = TypeVar("Result")
 Progress = Callable[[int, int], None]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def share_of(progress: Progress, part: int, parts: int) -> Progress:
+    """The progress of one of several equal parts."""
+    return lambda done, total: progress(part * total + done, parts * total)
 
 
 def powers_of_two(most: int) -> list[int]:
@@ -36,6 +39,10 @@ def choose_chunk_size(count: int, capacity: Capacity) -> int:
 def take_chunk(arrays: Any, start: int, size: int) -> Any:
     """`size` rows of each NumPy array in a pytree, repeating the last row past the end."""
     return jax.tree.map(lambda a: a.take(range(start, start + size), 0, mode="clip"), arrays)
+
+
+def take_rows(arrays: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[rows], arrays)
 
 
 def join_chunks(chunks: Sequence[Any], count: int) -> Any:
@@ -70,12 +77,35 @@ def compile_for(
     return function.lower(*args, **static).compile(compiler_options(device_of(args), quick=quick))
 
 
+class Programs:
+    """One run's compiled functions. Even with JAX's cache, finding one again takes milliseconds."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+
+    def bind(self, function: Any, *args: Any, **static: Any) -> Callable[[], Any]:
+        """The call, ready for any thread."""
+        leaves, structure = jax.tree.flatten(args)
+        signature = function, structure, *map(np.shape, leaves), *static.items()
+        if signature not in self._compiled:
+            self._compiled[signature] = compile_for(function, *args, **static)
+        return partial(self._compiled[signature], *args)
+
+    def __call__(self, function: Any, *args: Any, **static: Any) -> Any:
+        return self.bind(function, *args, **static)()
+
+
 def map_chunks(
-    function: Any, shared: Any, arrays: Any, capacity: Capacity, progress: Progress | None = None
+    function: Any,
+    shared: Any,
+    arrays: Any,
+    capacity: Capacity,
+    progress: Progress | None = None,
+    size: int | None = None,
 ) -> Any:
     """Apply the jitted `function(shared, chunk)` to all rows of `arrays`. Returns NumPy arrays."""
     count = len(jax.tree.leaves(arrays)[0])
-    size = choose_chunk_size(count, capacity)
+    size = size or choose_chunk_size(count, capacity)
     program = compile_for(function, shared, take_chunk(arrays, 0, size))
 
     def run(start: int) -> Any:

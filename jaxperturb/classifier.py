@@ -27,6 +27,7 @@ from jaxperturb.graph import Graph, Layer
 from jaxperturb.graph.freeze import freeze
 from jaxperturb.layers import find_layer, from_stored, to_stored
 from jaxperturb.ops.devices import Capacity, Footprint, capacity, device_of
+from jaxperturb.ops.noise import sample_keys
 from jaxperturb.preprocessing import Preprocessing
 
 # Fewer passes through a network than this are a quick look, which should not wait for the longer
@@ -258,7 +259,9 @@ class Classifier:
         pixels = check_images(images, self.input_shape)
         shared = self.frozen(long_job=len(pixels) >= LONG_JOB), key
         rows = pixels, check_ids(ids, len(pixels))
-        return jax.device_put(map_chunks(_predict, shared, rows, self.capacity(pixels.shape[1:])))
+        return jax.device_put(
+            map_chunks(predict_chunk, shared, rows, self.capacity(pixels.shape[1:]))
+        )
 
     def frozen(self, *, long_job: bool = True, layers: Sequence[str] = ()) -> "Classifier":
         """The fast form, which drivers use by themselves. Its weights must be concrete.
@@ -323,6 +326,6 @@ def _traced_activations(structure: Any, specs: tuple, image_shape: tuple[int, ..
 
 
 @jax.jit
-def _predict(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
+def predict_chunk(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
     (model, key), (images, ids) = shared, chunk
-    return model.apply(images, jax.vmap(jax.random.fold_in, (None, 0))(key, ids))
+    return model.apply(images, sample_keys(key, ids))

@@ -8,6 +8,11 @@ from jax.typing import ArrayLike
 from jaxperturb.ops.kinks import absolute, absolute_power
 
 
+def without(logits: Array, target: ArrayLike) -> Array:
+    """The logits with the target at −∞."""
+    return jnp.where(jnp.arange(len(logits)) == target, -jnp.inf, logits)
+
+
 def probability(logits: Array, target: ArrayLike) -> Array:
     """softmax(logits)[target]."""
     return jax.nn.softmax(logits)[target]
@@ -15,8 +20,25 @@ def probability(logits: Array, target: ArrayLike) -> Array:
 
 def log_odds(logits: Array, target: ArrayLike) -> Array:
     """log(p / (1 − p)) of the target, exact even where p rounds to 0 or 1."""
-    others = jnp.where(jnp.arange(len(logits)) == target, -jnp.inf, logits)
-    return logits[target] - jax.nn.logsumexp(others)
+    return logits[target] - jax.nn.logsumexp(without(logits, target))
+
+
+def margin(logits: Array, target: ArrayLike) -> Array:
+    """The target's logit minus the largest other one: positive where the target is predicted."""
+    return logits[target] - logits[without(logits, target).argmax()]
+
+
+def targeted_dlr(logits: Array, label: ArrayLike, rival: ArrayLike) -> Array:
+    """(z_rival − z_label) / (z_1st − (z_3rd + z_4th) / 2), from Croce and Hein (2020).
+
+    With fewer than four classes, or four that tie, it is the difference alone.
+    """
+    gap = logits[rival] - logits[label]
+    if len(logits) < 4:
+        return gap
+    first, _, third, fourth = logits[jax.lax.top_k(jax.lax.stop_gradient(logits), 4)[1]]
+    spread = first - (third + fourth) / 2
+    return gap / jnp.where(spread > 0, spread, 1)
 
 
 def cross_entropy(logits: Array, target: ArrayLike) -> Array:

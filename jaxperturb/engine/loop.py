@@ -1,7 +1,7 @@
 """The host side of the loop: checks, chunks, threads and progress."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Progress, compile_for, join_chunks, take_chunk
+from jaxperturb.batching import Programs, Progress, join_chunks, take_chunk
 from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_logits
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
@@ -89,12 +89,12 @@ def run(
 
     schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
     frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB)
-    method = jax.tree.map(_strongly_typed, method)
-    chunks, done = [], 0
+    method = strongly_typed(method)
+    chunks, done, compiled = [], 0, Programs()
     with ThreadPoolExecutor(schedule.capacity.lanes) as pool:
         for starts in schedule.waves(count):
             rows = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
-            wave = _Wave(frozen, method, key, schedule, rows)
+            wave = _Wave(compiled, frozen, method, key, schedule, rows)
             real = min(count, starts[-1] + schedule.chunk) - starts[0]
             for taken in wave.advance(steps, pool):
                 done += taken * real
@@ -105,10 +105,14 @@ def run(
     return jax.device_put(Optimized(params, tasks.target, tasks.logits, history))
 
 
-def _strongly_typed(setting: Any) -> Any:
+def strongly_typed(settings: Any) -> Any:
     """1, 1.0 and np.float64(1) are three types to `jit`, and each would compile anew."""
-    plain_number = isinstance(setting, int | float | np.floating) and not isinstance(setting, bool)
-    return np.float32(setting) if plain_number else setting
+
+    def typed(value: Any) -> Any:
+        is_number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
+        return np.float32(value) if is_number else value
+
+    return jax.tree.map(typed, settings)
 
 
 class _Wave:
@@ -116,6 +120,7 @@ class _Wave:
 
     def __init__(
         self,
+        compiled: Programs,
         model: Classifier,
         method: Method,
         key: Array,
@@ -124,31 +129,28 @@ class _Wave:
     ) -> None:
         self.model, self.method, self.key, self.schedule = model, method, key, schedule
         self.ids = [ids for _, ids in chunks]
-        starts = [(model, method, tasks, key, ids) for tasks, ids in chunks]
-        begin = compile_for(programs.begin, *starts[0])
-        self.states = [begin(*arguments) for arguments in starts]
+        self.compiled = compiled
+        self.states = [
+            compiled(programs.begin, model, method, tasks, key, ids) for tasks, ids in chunks
+        ]
         self.histories: list[list[dict[str, np.ndarray]]] = [[] for _ in chunks]
 
-    def _arguments(self, chunk: int, span: Span) -> tuple:
-        return self.model, self.method, self.states[chunk], self.key, self.ids[chunk], span
+    def _call(self, chunk: int, span: Span) -> Callable[[], Any]:
+        arguments = self.model, self.method, self.states[chunk], self.key, self.ids[chunk], span
+        call = self.compiled.bind(programs.advance, *arguments, group=self.schedule.group)
+        return lambda: jax.block_until_ready(call())
 
     def advance(self, steps: int, pool: ThreadPoolExecutor) -> Iterator[int]:
         """Take all the steps, yielding how many each round of calls took."""
         shares, samples = self.schedule.shares(len(self.states)), self.schedule.samples
-        program = compile_for(
-            programs.advance, *self._arguments(0, Span(0, 0, 0, 0, 1)), group=self.schedule.group
-        )
-
-        def call(arguments: tuple) -> Any:
-            return jax.block_until_ready(program(*arguments))
-
+        self._call(0, Span(0, 0, 0, 0, 1))  # compiles, before anything is timed
         longest = BLOCK if len(shares) == 1 else 1  # lanes that share an image meet every step
         step, wanted = 0, FIRST_CALL_PASSES * self.schedule.group // samples
         while True:
             started, length = time.perf_counter(), min(max(wanted, 1), longest, steps - step)
             spans = [Span(step, length, *share, samples) for share in shares]
             calls = [
-                [pool.submit(call, self._arguments(chunk, span)) for span in spans]
+                [pool.submit(self._call(chunk, span)) for span in spans]
                 for chunk in range(len(self.states))
             ]
             for chunk, futures in enumerate(calls):
@@ -171,10 +173,9 @@ class _Wave:
         self.histories[chunk].append(rows)
 
     def results(self) -> list[tuple[Any, Terms]]:
-        finish = compile_for(programs.finish, self.method, self.states[0])
         return [
             (
-                jax.device_get(finish(self.method, state)),
+                jax.device_get(self.compiled(programs.finish, self.method, state)),
                 jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *history),
             )
             for state, history in zip(self.states, self.histories, strict=True)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxperturb.checks import check_image_shape
 from jaxperturb.classifier import Classifier
 from jaxperturb.ops.filters import repeat
+from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
 
 Terms = dict[str, Array]
@@ -159,8 +160,3 @@ class Method:
         return State(task, params, optimizer_state), terms | extra | {
             "loss": terms["loss"] + penalty
         }
-
-
-def sample_keys(key: Array, indices: Array) -> Array:
-    """A key for each index. Unlike with `split`, it does not depend on the other indices."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxperturb.classifier import Classifier
-from jaxperturb.engine.method import Method, State, Task, Terms, sample_keys
+from jaxperturb.engine.method import Method, State, Task, Terms
+from jaxperturb.ops.noise import sample_keys
+from jaxperturb.ops.windows import ceil_div
 
 # The most steps in one call, and so the rows of history that a call holds.
 BLOCK = 128
@@ -47,6 +49,45 @@ def finish(method: Method, states: State) -> Any:
     return jax.vmap(method.finish)(states.params, states.task)
 
 
+def _nothing_measured(method: Method, states: State) -> tuple[Any, Terms]:
+    terms = jax.eval_shape(jax.vmap(method.loss), states.task.logits, states.task)[1]
+    zeros = jnp.zeros(len(states.task.target))
+    return jax.tree.map(jnp.zeros_like, states.params), dict.fromkeys([*terms, "loss"], zeros)
+
+
+def measure(
+    model: Classifier,
+    method: Method,
+    states: State,
+    key: Array,
+    ids: Array,
+    steps: Array,
+    share: tuple[int, int, int],
+    group: int,
+) -> tuple[Any, Terms]:
+    """Each image's gradient and terms at its own step, `group` samples at a time.
+
+    `share` is the first sample to measure, the end, and the count that the mean is over.
+    """
+    first, end, total = share
+
+    def measure_group(number: Array | int) -> Any:
+        samples = first + number * group + jnp.arange(group)
+        keys_of = jax.vmap(lambda k, step: sample_keys(jax.random.fold_in(k, step), samples))
+        noise_keys, model_keys = (keys_of(_stream(key, ids, u), steps) for u in (_NOISE, _MODEL))
+        noise = jax.vmap(jax.vmap(method.sample, (None, 0)))(states.task, noise_keys)
+        weights = jnp.where(samples < end, 1 / jnp.float32(total), 0)
+        return method.measure(model, states, noise, model_keys, weights)
+
+    def add_group(number: Array, totals: Any) -> Any:
+        return jax.tree.map(jnp.add, totals, measure_group(number))
+
+    groups = ceil_div(end - first, group)
+    if isinstance(groups, int) and groups == 1:
+        return measure_group(0)
+    return lax.fori_loop(0, groups, add_group, _nothing_measured(method, states))
+
+
 @partial(jax.jit, static_argnames="group")
 def advance(
     model: Classifier,
@@ -62,31 +103,13 @@ def advance(
 
     Returns the states, (BLOCK, images) rows of history, and what the last step measured.
     """
-    noise_keys, model_keys = _stream(key, ids, _NOISE), _stream(key, ids, _MODEL)
-    draw = jax.vmap(jax.vmap(method.sample, (None, 0)))
-
-    loss_terms = jax.eval_shape(jax.vmap(method.loss), states.task.logits, states.task)[1]
-    nothing = (
-        jax.tree.map(jnp.zeros_like, states.params),
-        {name: jnp.zeros(len(ids)) for name in [*loss_terms, "loss"]},
-    )
+    nothing = _nothing_measured(method, states)
 
     def take_step(index: Array, carry: Any) -> Any:
         params, optimizer_state, history, _ = carry
         current = State(states.task, params, optimizer_state)
-
-        def add_group(number: Array, totals: Any) -> Any:
-            samples = span.first_sample + number * group + jnp.arange(group)
-            keys_of = jax.vmap(
-                lambda k: sample_keys(jax.random.fold_in(k, span.first_step + index), samples)
-            )
-            noise = draw(states.task, keys_of(noise_keys))
-            weights = jnp.where(samples < span.end_sample, 1 / jnp.float32(span.samples), 0)
-            measured = method.measure(model, current, noise, keys_of(model_keys), weights)
-            return jax.tree.map(jnp.add, totals, measured)
-
-        groups = -((span.first_sample - span.end_sample) // group)
-        measured = lax.fori_loop(0, groups, add_group, nothing)
+        steps = jnp.full(len(ids), span.first_step + index)
+        measured = measure(model, method, current, key, ids, steps, span[2:], group)
         moved, terms = update(method, current, [measured])
         history = jax.tree.map(lambda rows, row: rows.at[index].set(row), history, terms)
         return moved.params, moved.optimizer_state, history, measured

@@ -3,8 +3,9 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from jaxperturb.batching import ceil_div, powers_of_two
+from jaxperturb.batching import powers_of_two
 from jaxperturb.ops.devices import Capacity
+from jaxperturb.ops.windows import ceil_div
 
 
 class Schedule(NamedTuple):

@@ -13,10 +13,10 @@ from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import as_pixels, check_ids, check_images, check_key, check_logits, is_traced
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
-from jaxperturb.engine.method import sample_keys
 from jaxperturb.explain.explanation import Explanation, make_explanation
 from jaxperturb.layers import default_layer, find_grid, find_layer, public_shape
 from jaxperturb.ops.filters import min_max_scale, resize
+from jaxperturb.ops.noise import sample_keys
 from jaxperturb.presets import Presets
 from jaxperturb.pytrees import pytree, static
 

@@ -10,6 +10,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from jaxperturb.ops.windows import ceil_div
+
 _PANEL_SIDE = 224
 
 
@@ -44,7 +46,7 @@ def _font() -> ImageFont.FreeTypeFont:
 def side_by_side(panels: Mapping[str, np.ndarray]) -> Image.Image:
     """Pictures of one size in a row, under two-line titles. Small ones are enlarged."""
     height, width = next(iter(panels.values())).shape[:2]
-    zoom, margin, header = -(-_PANEL_SIDE // max(height, width)), 8, 48
+    zoom, margin, header = ceil_div(_PANEL_SIDE, max(height, width)), 8, 48
     size = width * zoom, height * zoom
     pitch = max(size[0], _PANEL_SIDE) + margin
     sheet = Image.new("RGB", (margin + len(panels) * pitch, header + size[1] + margin), "white")

@@ -18,12 +18,15 @@ class Footprint(NamedTuple):
 class Capacity(NamedTuple):
     """`lanes` streams run side by side, each on up to `batch` images (a power of two) at once.
 
-    One call costs about as much as `overhead` images, whatever its size.
+    One call costs about as much as `overhead` images, whatever its size. A lane takes roughly
+    `rate` images forward and back in a second. That is an estimate, not a measurement, so that
+    work is shared out in the same way on every run.
     """
 
     lanes: int
     batch: int
     overhead: float
+    rate: float
 
 
 def default_device() -> jax.Device:
@@ -66,10 +69,10 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
         working_set = min(max(4 * footprint.activations, 8 * MEGABYTE), most)
         batch = _power_of_two_within(working_set / footprint.activations, 64)
         overhead = (footprint.weights + MEGABYTE) / footprint.activations
-        return Capacity(usable_cores(), batch, overhead)
+        return Capacity(usable_cores(), batch, overhead, 700 * MEGABYTE / footprint.activations)
     # The limit, not the free memory: chunks must not change from one run to the next.
     memory = (device.memory_stats() or {}).get("bytes_limit", 4096 * MEGABYTE)
     room = memory / 2 - 2 * footprint.weights
     # Half the pool is left for cuDNN's workspaces and the user's own arrays.
     batch = _power_of_two_within(min(room, 16384 * MEGABYTE) / footprint.activations, 4096)
-    return Capacity(1, batch, batch / 16)
+    return Capacity(1, batch, batch / 16, 200_000 * MEGABYTE / footprint.activations)

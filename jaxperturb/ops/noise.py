@@ -8,6 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 
+def sample_keys(key: Array, indices: Array) -> Array:
+    """A key for each index. Unlike with `split`, it does not depend on the other indices."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
 def uniform(key: Array, shape: tuple[int, ...]) -> Array:
     """U[0, 1), from any kind of key."""
     philox = jax.random.wrap_key_data(jax.random.bits(key, (1,), jnp.uint32), impl="philox2x32")

@@ -11,6 +11,10 @@ from jax import Array, lax
 Pair = tuple[int, int]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Window(NamedTuple):
     """The geometry of a convolution or a pool, as (rows, columns)."""
 
@@ -42,7 +46,7 @@ class Window(NamedTuple):
 
     def phase_size(self, input_size: Sequence[int]) -> Pair:
         """The size of the largest phase of the input."""
-        return -(-input_size[0] // self.stride[0]), -(-input_size[1] // self.stride[1])
+        return ceil_div(input_size[0], self.stride[0]), ceil_div(input_size[1], self.stride[1])
 
     def transposed(self, input_size: Sequence[int]) -> "Window":
         """The dense window over the output that covers every reader of one input block."""

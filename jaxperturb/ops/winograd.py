@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.ops.windows import Pair, Window, merge_blocks, pad, total
+from jaxperturb.ops.windows import Pair, Window, ceil_div, merge_blocks, pad, total
 
 TILE = 6
 # With infinity, the six interpolation points. They round half as much as the usual 0, ±1, ±2.
@@ -26,7 +26,7 @@ _INPUT_TRANSFORM = _INTERPOLATION / _ROW_SCALES[:, None]
 
 def tile_counts(window: Window, output_size: Pair) -> Pair:
     step = TILE + 1 - window.size[0]
-    return -(-output_size[0] // step), -(-output_size[1] // step)
+    return ceil_div(output_size[0], step), ceil_div(output_size[1], step)
 
 
 def transform_weights(weight: np.ndarray) -> np.ndarray:

@@ -4,8 +4,20 @@ It shares no maths with the JAX side, or it could not catch a mistake there. Ima
 (N, C, H, W) in [0, 1], and `model` maps them to logits.
 """
 
+from torch_bridge.reference.attacks import AttackResult, fool, pgd
+from torch_bridge.reference.gabor import GaborLayer
 from torch_bridge.reference.grad_cam import grad_cam
 from torch_bridge.reference.masks import MaskResult, meaningful_perturbation, pixel_mask
 from torch_bridge.reference.normalized import Normalized
 
-__all__ = ["MaskResult", "Normalized", "grad_cam", "meaningful_perturbation", "pixel_mask"]
+__all__ = [
+    "AttackResult",
+    "GaborLayer",
+    "MaskResult",
+    "Normalized",
+    "fool",
+    "grad_cam",
+    "meaningful_perturbation",
+    "pgd",
+    "pixel_mask",
+]

@@ -1,0 +1,1 @@
+"""Attacks with noise, and the robustness that they measure."""

@@ -1,0 +1,299 @@
+"""Running a series of attempts on a batch, and keeping each image's best."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxperturb.attack.method import LOSSES, AttackMethod, Record
+from jaxperturb.attack.norms import LEVELS
+from jaxperturb.batching import Progress, choose_chunk_size, map_chunks, take_rows
+from jaxperturb.checks import (
+    as_pixels,
+    check_choice,
+    check_count,
+    check_ids,
+    check_images,
+    check_key,
+    check_per_image,
+    is_traced,
+)
+from jaxperturb.classes import check_classes
+from jaxperturb.classifier import LONG_JOB, Classifier, predict_chunk
+from jaxperturb.engine import slots
+from jaxperturb.engine.loop import MAX_SAMPLES, MAX_STEPS, make_tasks, strongly_typed
+from jaxperturb.engine.method import Task
+from jaxperturb.engine.queue import Queue
+from jaxperturb.pytrees import pytree
+
+MAX_RESTARTS = 10_000
+# DLR aims at this many of the next likeliest classes in turn.
+RIVALS = 9
+# The gradient of a randomised model is averaged over this many draws, unless the user says.
+DEFAULT_SAMPLES = 16
+
+
+@pytree
+class Attack:
+    """One row for each image in every array.
+
+    Attributes:
+        adversarial: (N, H, W, C), within eps of the image and in [0, 1].
+        success: (N,) whether `predictions` is the target, or untargeted, is not the label.
+        predictions, logits: From a fresh forward pass on `adversarial`.
+        distance: (N,) from the image, in the attack's norm.
+        steps: (N,) updates taken, over all restarts.
+        nonfinite: (N,) whether a loss or gradient was not finite. A failure then shows nothing.
+        zero_gradient: (N,) whether a failed attempt ended on a gradient of zero.
+    """
+
+    adversarial: Array
+    success: Array
+    predictions: Array
+    logits: Array
+    distance: Array
+    steps: Array
+    nonfinite: Array
+    zero_gradient: Array
+
+
+class Found(NamedTuple):
+    """The best of the attempts so far, for each image."""
+
+    adversarial: Any
+    logits: Any
+    score: Any
+    steps: Any
+    nonfinite: Any
+    flat: Any
+
+    @classmethod
+    def nothing(cls, tasks: Task, xp: Any = np) -> "Found":
+        count = len(tasks.target)
+        flags = xp.zeros(count, bool), xp.zeros(count, bool)
+        lowest, steps = xp.full(count, -np.inf, np.float32), xp.zeros(count, np.int32)
+        return cls(xp.array(tasks.image), xp.array(tasks.logits), lowest, steps, *flags)
+
+    def merged(
+        self, record: Record, logits: Any, targets: Any, method: AttackMethod, xp: Any = np
+    ) -> "Found":
+        """With one more attempt. With early exit, what the fresh `logits` confirm comes first."""
+        confirmed = method.early_exit & succeeds(logits, targets, method.targeted)
+        score = xp.where(confirmed, np.inf, record.score)
+        better = score > self.score
+        return Found(
+            xp.where(better[:, None, None, None], record.best, self.adversarial),
+            xp.where(better[:, None], logits, self.logits),
+            xp.where(better, score, self.score),
+            self.steps + record.seen - 1,
+            self.nonfinite | record.nonfinite | (logits != logits).any(1),
+            self.flat | record.flat,
+        )
+
+
+def succeeds(logits: Any, targets: Any, targeted: bool) -> Any:
+    """NaN logits name no class, so they are no success."""
+    return ((logits.argmax(1) == targets) == targeted) & (logits == logits).all(1)
+
+
+def check_eps(eps: Any, norm: str) -> np.ndarray:
+    array = np.asarray(eps)
+    if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError(f"eps is a number of at least 0, not {eps!r}.")
+    if norm == "linf" and (array > 1).any():
+        raise ValueError(
+            f"eps is in pixels that run from 0 to 1, so it cannot be {array.max():g}. "
+            f"Did you mean {array.max():g}/255?"
+        )
+    return array.astype(np.float32)
+
+
+def check_samples(samples: int | None, model: Classifier) -> int:
+    """All draws of a model without noise would be the same."""
+    count = DEFAULT_SAMPLES if samples is None else samples
+    check_count("noise_samples", count, 1, MAX_SAMPLES)
+    return count if model.stochastic else 1
+
+
+def is_8_bit(pixels: np.ndarray) -> np.ndarray:
+    levels = pixels.reshape(len(pixels), -1) * LEVELS
+    return np.abs(levels - np.rint(levels)).max(1) < 1e-3
+
+
+def attempts_of(
+    method: AttackMethod, loss: str, restarts: int, model: Classifier, classes: int
+) -> list[AttackMethod]:
+    """One for each restart, and with DLR for each rival class too."""
+    method.check()
+    check_choice("loss", loss, LOSSES)
+    check_count("restarts", restarts, 1, MAX_RESTARTS)
+    if loss == "dlr" and method.targeted:
+        raise ValueError("DLR chooses its own targets. Aim with cross-entropy or margin.")
+    # One lucky draw of a randomised model's noise is no reason to stop.
+    changes = {"stop_margin": np.inf} if model.stochastic else {}
+    common = replace(method, objective=LOSSES.index(loss), early_exit=bool(method.early_exit))
+    rivals = range(min(RIVALS, classes - 1) if loss == "dlr" else 1)
+    return [strongly_typed(replace(common, rival=r, **changes)) for r in rivals] * restarts
+
+
+class Attacker:
+    """Attacks rows of one batch again and again, with the same compiled programs."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        tasks: Task,
+        key: Array,
+        ids: np.ndarray,
+        samples: int,
+        chunk_size: int | None,
+    ) -> None:
+        if chunk_size is not None:
+            check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
+        self.tasks, self.key, self.ids = tasks, key, ids
+        self.capacity = model.capacity(tasks.image.shape[1:])
+        self.queue = Queue(model.frozen(), self.capacity, len(ids), samples, chunk_size)
+        self.chunk = choose_chunk_size(len(ids), self.capacity)
+        self.judge = model.frozen(long_job=len(ids) >= LONG_JOB)
+
+    def logits(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """By the program that the whole batch took, however few rows are left."""
+        shared, arrays = (self.judge, self.key), (images, self.ids[rows])
+        return map_chunks(predict_chunk, shared, arrays, self.capacity, size=self.chunk)
+
+    def run(
+        self,
+        attempts: Sequence[AttackMethod],
+        eps: np.ndarray,
+        rows: np.ndarray,
+        found: Found,
+        progress: Progress | None = None,
+    ) -> None:
+        """Improve these `rows` of `found` in place. With early exit only survivors go on."""
+        tasks, count = replace(self.tasks, data={"eps": eps}), len(self.ids)
+        rows = rows[eps[rows] > 0]
+        for number, method in enumerate(attempts):
+            if not len(rows):
+                break
+            key, left = jax.random.fold_in(self.key, number), len(rows)
+            steps = min(MAX_STEPS, int(method.steps) * (len(attempts) - number))
+            for done, record in self.queue.run(method, tasks, key, self.ids, rows, steps):
+                if method.quantize:  # the same bits as a file gives, whatever XLA made of `/`
+                    record = record._replace(best=np.rint(record.best * LEVELS) / LEVELS)
+                logits = self.logits(record.best, done)
+                merged = take_rows(found, done).merged(record, logits, tasks.target[done], method)
+                for whole, part in zip(found, merged, strict=True):
+                    whole[done] = part
+                left -= len(done)
+                if progress:
+                    progress((number + 1) * count - left, len(attempts) * count)
+            rows = rows[found.score[rows] < np.inf]
+        if progress:
+            progress(len(attempts) * count, len(attempts) * count)
+
+
+def _result(found: Found, tasks: Task, method: AttackMethod) -> Attack:
+    success = succeeds(found.logits, tasks.target, method.targeted)
+    return Attack(
+        adversarial=found.adversarial,
+        success=success,
+        predictions=found.logits.argmax(1).astype(np.int32),
+        logits=found.logits,
+        distance=method.ball.sizes(found.adversarial - tasks.image),
+        steps=found.steps,
+        nonfinite=found.nonfinite,
+        zero_gradient=found.flat & ~success,
+    )
+
+
+def _already_won(method: AttackMethod, tasks: Task) -> Array:
+    tasks = replace(tasks, data={"rival": tasks.target})
+    return method.early_exit & method.has_won(jax.vmap(method.loss)(tasks.logits, tasks)[1])
+
+
+@jax.jit
+def _already_won_chunk(method: AttackMethod, chunk: tuple[Array, Array]) -> Array:
+    return _already_won(method, Task(chunk[0], *chunk))
+
+
+def _traced_attack(
+    model: Classifier,
+    attempts: Sequence[AttackMethod],
+    tasks: Task,
+    key: Array,
+    ids: Array,
+    samples: int,
+) -> Found:
+    """All images as one batch, in the caller's program."""
+
+    def attempt(found: Found, numbered: tuple[Array, AttackMethod]) -> tuple[Found, None]:
+        own_key, method = jax.random.fold_in(key, numbered[0]), numbered[1]
+        pool = slots.admit(model, method, tasks, own_key, ids)
+        wanted = (found.score < np.inf) & (tasks.data["eps"] > 0)
+        static = {"slots": len(ids), "samples": samples, "group": 1}
+        pool = slots.work(
+            model, method, pool._replace(active=wanted), own_key, MAX_STEPS + 1, 1, **static
+        )
+        record = slots.outcomes(method, pool)
+        logits = predict_chunk((model, key), (record.best, ids))
+        merged = found.merged(record, logits, tasks.target, method, jnp)
+        return jax.tree.map(jax.vmap(jnp.where), Found(*[wanted] * len(found)), merged, found), None
+
+    found = Found.nothing(tasks, jnp)
+    found = found._replace(score=jnp.where(_already_won(attempts[0], tasks), np.inf, found.score))
+    stacked = jax.tree.map(lambda *values: jnp.stack(values), *attempts)
+    return lax.scan(attempt, found, (jnp.arange(len(attempts)), stacked))[0]
+
+
+def attack_with(
+    method: AttackMethod,
+    model: Classifier,
+    images: Any,
+    classes: Any,
+    *,
+    eps: Any,
+    loss: str = "cross-entropy",
+    restarts: int,
+    noise_samples: int | None,
+    key: Array | int,
+    ids: Any,
+    progress: Progress | None,
+    chunk_size: int | None,
+) -> Attack:
+    """Check an attack's arguments and run it, on the host or in the caller's `jit`."""
+    name = "targets" if method.targeted else "labels"
+    if method.targeted and classes is None:
+        raise ValueError("A targeted attack needs the classes to aim at.")
+    key, samples = check_key(key), check_samples(noise_samples, model)
+    traced = is_traced(model, images, classes, key, eps, ids)
+    pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
+    count, class_count = len(pixels), model.class_count(pixels.shape[1:])
+    attempts = attempts_of(method, loss, restarts, model, class_count)
+    ids = ids if is_traced(ids) else check_ids(ids, count)
+    if not is_traced(eps):
+        eps = check_per_image("eps", check_eps(eps, method.norm), count)
+    if classes is not None and not is_traced(classes):
+        classes = check_classes(name, classes, count, class_count, model.class_names)
+
+    if traced:
+        # The attack is a constant to the caller's gradient, as adversarial training needs.
+        model, pixels, eps = lax.stop_gradient((model, pixels, eps))
+        logits = predict_chunk((model, key), (pixels, ids))
+        targets = logits.argmax(1) if classes is None else jnp.broadcast_to(classes, count)
+        tasks = Task(pixels, targets, logits, {"eps": jnp.broadcast_to(jnp.float32(eps), count)})
+        return _result(_traced_attack(model, attempts, tasks, key, ids, samples), tasks, method)
+
+    if method.quantize and not (fits := is_8_bit(pixels)).all():
+        raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
+    tasks = make_tasks(model, pixels, classes, key, ids)
+    attacker = Attacker(model, tasks, key, ids, samples, chunk_size)
+    won = map_chunks(
+        _already_won_chunk, attempts[0], (tasks.target, tasks.logits), attacker.capacity, size=1024
+    )
+    found = Found.nothing(tasks)
+    attacker.run(attempts, eps, np.flatnonzero(~won), found, progress)
+    return jax.device_put(_result(found, tasks, method))
