@@ -1,55 +1,23 @@
 """Derive the frozen form of a graph: the same logits and input gradients, sooner."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxperturb.graph.operators import FROZEN
-from jaxperturb.graph.structure import INPUT, Graph, Node, prune
+from jaxperturb.graph.planar import use_planar_kernels
+from jaxperturb.graph.rewrite import Rewrite
+from jaxperturb.graph.structure import INPUT, Graph, Node
 from jaxperturb.ops.frozen_conv import plan_conv
 from jaxperturb.ops.pool import MAX_UNROLLED_TAPS
 from jaxperturb.ops.windows import Window
 
 
-class _Rewrite:
-    """A graph being rewritten. Nodes keep their names wherever their value stays the same."""
-
-    def __init__(self, graph: Graph, weights: Mapping[str, Array], outputs: Collection[str]):
-        self.nodes = {node.name: node for node in graph.nodes}
-        self.shapes: dict[Any, tuple[int, ...]] = dict(graph.shapes)
-        self.weights: dict[Any, Any] = dict(weights)
-        self.outputs = outputs
-
-    def matching(self, *ops: str) -> list[Node]:
-        return [node for node in self.nodes.values() if node.op in ops]
-
-    def with_private_source(self, op: str) -> Iterator[tuple[Node, Node | None]]:
-        """Each `op` node, and the node that feeds it if nothing else reads that one."""
-        readers = Counter([*self.outputs, *(i for n in self.nodes.values() for i in n.inputs)])
-        for node in self.matching(op):
-            source = node.inputs[0]
-            yield node, self.nodes.get(str(source)) if readers[source] == 1 else None
-
-    def read(self, names: Collection[str | float]) -> list[np.ndarray]:
-        return [np.asarray(self.weights[name]) for name in names]
-
-    def store(self, node: Node, **arrays: np.ndarray) -> list[str]:
-        named = {f"{node.name}:{role}": array for role, array in arrays.items()}
-        self.weights |= named
-        return list(named)
-
-    def prune(self) -> None:
-        nodes, self.weights = prune(self.nodes.values(), self.weights, self.outputs)
-        self.nodes = {node.name: node for node in nodes}
-
-
-def _fold_batch_norms(rewrite: _Rewrite) -> None:
+def _fold_batch_norms(rewrite: Rewrite) -> None:
     for node, source in rewrite.with_private_source("batch_norm"):
         mean, variance, gain, offset = rewrite.read(node.inputs[1:])
         scale = gain / np.sqrt(variance + dict(node.settings)["eps"])
@@ -64,7 +32,7 @@ def _fold_batch_norms(rewrite: _Rewrite) -> None:
         rewrite.nodes[node.name] = folded
 
 
-def _pool_before_relu(rewrite: _Rewrite) -> None:
+def _pool_before_relu(rewrite: Rewrite) -> None:
     """The two commute, and the pool leaves the ReLU fewer values."""
     for pool, relu in rewrite.with_private_source("max_pool"):
         if relu and relu.op == "relu":
@@ -73,7 +41,8 @@ def _pool_before_relu(rewrite: _Rewrite) -> None:
             rewrite.nodes[pool.name] = Node(pool.name, "relu", (early.name,), pool.shape)
 
 
-def _use_cpu_kernels(rewrite: _Rewrite, long_job: bool) -> None:
+def _use_cpu_kernels(rewrite: Rewrite, long_job: bool) -> None:
+    use_planar_kernels(rewrite)
     for node in rewrite.matching("conv", "linear"):
         x, weight_name, *bias = node.inputs
         (weight,), shape = rewrite.read([weight_name]), rewrite.shapes[x]
@@ -105,7 +74,7 @@ def freeze(
 ) -> tuple[Graph, dict[str, Array]]:
     """Fold BatchNorm and, on a CPU, choose tuned kernels. No layer in `layers` is lost."""
     wanted = [layer.node for layer in graph.layers if layer.name in layers]
-    rewrite = _Rewrite(graph, weights, [graph.output, *wanted])
+    rewrite = Rewrite(graph, weights, [graph.output, *wanted])
     _fold_batch_norms(rewrite)
     rewrite.prune()
     _pool_before_relu(rewrite)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.ops import lean, pool
+from jaxperturb.ops import gabor, lean, planar, pool
 from jaxperturb.ops.conv import conv
 from jaxperturb.ops.frozen_conv import ConvPlan, frozen_conv
 from jaxperturb.ops.kinks import absolute, clamp
@@ -40,6 +40,13 @@ def _frozen_conv(
 def _frozen_linear(x: Array, *weights: Array, plan: ConvPlan) -> Array:
     rows = x.reshape(x.shape[0], 1, -1, x.shape[-1])
     return _frozen_conv(rows, *weights, plan=plan).reshape(*x.shape[:-1], -1)
+
+
+def _gabor(
+    layer: Operator, x: Array, mixing: Array, *families: Array, window: Window, orientations: int
+) -> Array:
+    bank = gabor.gabor_filters(*families, size=window.size, orientations=orientations)
+    return layer(x, bank, mixing, None, window)
 
 
 def _scale_shift(x: Array, scale: Array, shift: Array) -> Array:
@@ -99,6 +106,7 @@ def _resample(x: Array, matrix: Array, *, axis: int) -> Array:
 PLAIN: dict[str, Operator] = {
     "conv": _conv,
     "linear": _linear,
+    "gabor": partial(_gabor, gabor.plain_layer),
     "einsum": _einsum,
     "batch_norm": _batch_norm,
     "standardize": _standardize,
@@ -192,6 +200,11 @@ FROZEN: dict[str, Operator] = {
     **{f"lean_{op}": partial(_lean_activation, op, False) for op in _SMOOTH},
     "lean_standardize": lambda x, *, axes, eps: lean.standardize(axes, eps, x),
     "lean_softmax": lambda x, *, axis: lean.softmax(axis, x),
+    "lean_gabor": partial(_gabor, gabor.grouped_layer),
+    "swap": planar.swap,
+    "planar_conv": planar.conv,
+    "planar_gabor": partial(_gabor, gabor.planar_layer),
+    "planar_linear": planar.linear,
     "frozen_conv": _frozen_conv,
     "frozen_linear": _frozen_linear,
     "unrolled_max_pool": lambda x, *, window: pool.unrolled_max_pool(window, x.shape[1:3], x),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.ops.windows import Pair, Window, gather_taps, scatter_taps, total
+from jaxperturb.ops.windows import Pair, Window, gather_taps, pad, scatter_taps, total
 
 # The CPU forms unroll the window, which stops paying beyond this many taps.
 MAX_UNROLLED_TAPS = 49
@@ -44,9 +44,25 @@ def _max_pool_forward(window: Window, input_size: Pair, x: Array) -> tuple[Array
     return best, winner
 
 
+def _spread_over_tiles(window: Window, input_size: Pair, winner: Array, gradient: Array) -> Array:
+    """Where windows do not overlap, the gradient is one select."""
+    (height, width), (batch, rows, columns, channels) = window.size, gradient.shape
+    gradient, winner = (
+        a[:, :, None, :, None] for a in lax.optimization_barrier((gradient, winner))
+    )
+    index = partial(lax.broadcasted_iota, jnp.int8, (batch, rows, height, columns, width, channels))
+    tiles = lax.optimization_barrier(jnp.where(winner == width * index(2) + index(4), gradient, 0))
+    tiles = tiles.reshape(batch, rows * height, columns * width, channels)
+    sides = zip(window.padding, input_size, tiles.shape[1:3], strict=True)
+    return pad(tiles, [(-before, side + before - have) for (before, _), side, have in sides])
+
+
 def _max_pool_backward(
     window: Window, input_size: Pair, winner: Array, gradient: Array
 ) -> tuple[Array]:
+    if window.size == window.stride and window.dilation == (1, 1):
+        return (_spread_over_tiles(window, input_size, winner, gradient),)
+
     def contribution(tap: int, gradient: Array, winner: Array) -> Array:
         return jnp.where(winner == tap, gradient, 0)
 
