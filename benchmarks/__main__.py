@@ -18,6 +18,7 @@ from benchmarks.case import OURS
 from benchmarks.cases import CASES
 from benchmarks.measure import measure
 from benchmarks.workload import Workload
+from jaxperturb.cli.attack_options import fractions
 from jaxperturb.ops.devices import default_device, usable_cores
 
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv3_small_100.lamb_in1k"]
@@ -30,8 +31,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--models", nargs="+", default=MODELS, help="names that torch_bridge.load takes")
     add("--size", nargs=2, type=int, metavar=("H", "W"), help="instead of each model's own")
     add("--random-weights", action="store_true", help="download nothing")
+    add("--images", help="a folder, or a data set such as mnist; by default crops of a sample")
+    add("--data", type=Path, help="where that data set is")
+    add("--count", type=int, help="how many images to attack")
+    add("--eps", nargs="+", default=[], help="the attacks' radii, such as 1/255")
     add("--device", choices=["cpu", "gpu"], help="by default JAX's own choice")
-    add("--repeats", type=int, default=5)
+    add("--repeats", type=int, default=5, help="0 reports the run that is checked")
     add(
         "--skip",
         nargs="+",
@@ -75,7 +80,15 @@ def main(argv: list[str] | None = None) -> None:
     }
     print({name: value for name, value in record.items() if name != "results"})
     for name in arguments.models:
-        workload = Workload(name, arguments.random_weights, arguments.size)
+        workload = Workload(
+            name,
+            arguments.random_weights,
+            arguments.size,
+            arguments.images,
+            arguments.data,
+            arguments.count,
+            tuple(fractions("eps", arguments.eps)),
+        )
         for case in arguments.cases:
             torch.compiler.reset()
             result = measure(

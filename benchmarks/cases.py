@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import masks
+from benchmarks import attacks, masks
 from benchmarks.case import Case
 from benchmarks.grad_cam import grad_cam
 from benchmarks.gradient import gradient
@@ -17,4 +17,8 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "gradient": partial(gradient, count=8, steps=3),
     "grad-cam": partial(grad_cam, count=1),
     "grad-cam-batch": partial(grad_cam, count=16),
+    "pgd": partial(attacks.pgd, early_exit=True),
+    "pgd-full": partial(attacks.pgd, early_exit=False),
+    "curve": partial(attacks.curve, attack="pgd"),
+    "curve-auto": partial(attacks.curve, attack="auto"),
 }

@@ -9,7 +9,7 @@ from benchmarks.case import OURS, Case, require_close
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
 from torch_bridge import reference
-from torch_bridge.validation import default_cam_layer
+from torch_bridge.validation.explanations import default_cam_layer
 
 
 def grad_cam(workload: Workload, count: int) -> Case:

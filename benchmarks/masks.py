@@ -10,7 +10,7 @@ import jaxperturb as jp
 from benchmarks.case import OURS, Case, require_close, torch_contenders
 from benchmarks.workload import Workload
 from torch_bridge import reference
-from torch_bridge.validation import replay_mask_method
+from torch_bridge.validation.explanations import replay_mask_method
 
 
 def _mask_case(

@@ -55,8 +55,10 @@ def measure(
     """Check one case, and time it. A ratio over 1 means that jaxperturb is faster."""
     case = CASES[name](workload)
     calls = {label: build() for label, build in case.contenders.items() if label not in skip}
-    notes = case.check({label: _timed(call)[1] for label, call in calls.items()})
+    first = {label: _timed(call) for label, call in calls.items()}
+    notes = case.check({label: result for label, (_, result) in first.items()})
     rounds = [{label: _timed(call)[0] for label, call in calls.items()} for _ in range(repeats)]
+    rounds = rounds or [{label: seconds for label, (seconds, _) in first.items()}]
     seconds = {label: median(times[label] for times in rounds) for label in calls}
 
     baselines = {

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from torch import nn
 import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.io.images import sample_images
+from jaxperturb.io.inputs import find_inputs
 from jaxperturb.ops.devices import default_device
+from torch_bridge.datasets import load_dataset
 from torch_bridge.modules import Scores
 from torch_bridge.random_weights import randomize
 from torch_bridge.reference import Normalized
@@ -24,6 +27,10 @@ class Workload:
     name: str
     random_weights: bool
     size: tuple[int, ...] | None = None
+    pictures: str | None = None
+    data: Path | None = None
+    count: int | None = None
+    eps: tuple[float, ...] | None = None
 
     @cached_property
     def source(self) -> Source:
@@ -50,7 +57,12 @@ class Workload:
         return Normalized(Scores(self.source.module), self.source.mean, self.source.std)
 
     def images(self, count: int) -> np.ndarray:
-        return sample_images(self.source.input_shape, count)
+        if self.pictures is None:
+            return sample_images(self.source.input_shape, count)
+        if Path(self.pictures).is_dir():
+            inputs = find_inputs([Path(self.pictures)])[0][:count]
+            return jp.load_images([item.path for item in inputs], self.model)
+        return load_dataset(self.pictures, root=self.data).images[:count] / np.float32(255)
 
     def tensor(self, images: np.ndarray) -> torch.Tensor:
         return torch.tensor(images, device=self.device).permute(0, 3, 1, 2).contiguous()

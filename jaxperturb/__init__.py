@@ -14,7 +14,7 @@ from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.grad_cam import grad_cam
 from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
 from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
-from jaxperturb.io.images import UnreadableImageError, load_images
+from jaxperturb.io.images import UnreadableImageError, load_images, save_image
 from jaxperturb.io.models import load_model, save_model
 from jaxperturb.preprocessing import Preprocessing
 
@@ -44,5 +44,6 @@ __all__ = [
     "pgd",
     "pixel_mask",
     "robustness",
+    "save_image",
     "save_model",
 ]

@@ -70,6 +70,12 @@ def check_images(images: Any, expected: Sequence[int] | None) -> np.ndarray:
     return array
 
 
+def is_8_bit(pixels: np.ndarray) -> np.ndarray:
+    """For each image, whether a PNG can hold it."""
+    levels = pixels.reshape(len(pixels), -1) * 255
+    return np.abs(levels - np.rint(levels)).max(1) < 1e-4
+
+
 def as_pixels(images: Any) -> jax.Array:
     """Floats, from floats or uint8 that may be traced."""
     images = jax.numpy.asarray(images)

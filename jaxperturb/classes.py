@@ -56,6 +56,10 @@ def check_classes(
     return indices.astype(np.int32)
 
 
+def class_name(index: int, class_names: Sequence[str] | None) -> str:
+    return class_names[index] if class_names else ""
+
+
 def short_name(index: int, class_names: Sequence[str] | None) -> str:
     """A class's first synonym, to fit in a title."""
     return class_names[index].partition(",")[0][:22] if class_names else f"class {index}"

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+Results = dict[str, np.ndarray]
+
 
 class Check(NamedTuple):
     name: str

@@ -18,7 +18,7 @@ _PLATEAU_IMAGES = 20
 @pytree
 class _Noise:
     key: Array
-    eps: Array
+    eps: np.float32
     norm: str = static(default="linf")
 
 

@@ -83,7 +83,7 @@ def _attempts(
     attack: str | Sequence[str], restarts: int, model: Classifier, classes: int, **given: Any
 ) -> list[AttackMethod]:
     names = [attack] if isinstance(attack, str) else list(attack)
-    for name in names or [None]:
+    for name in names or [""]:
         check_choice("attack", name, ATTACKS)
     parts = [part for name in names for part in ATTACKS[name]]
     settings = {name: value for name, value in given.items() if value is not None}

@@ -20,6 +20,7 @@ from jaxperturb.checks import (
     check_images,
     check_key,
     check_per_image,
+    is_8_bit,
     is_traced,
 )
 from jaxperturb.classes import check_classes
@@ -119,11 +120,6 @@ def check_samples(samples: int | None, model: Classifier) -> int:
     return count if model.stochastic else 1
 
 
-def is_8_bit(pixels: np.ndarray) -> np.ndarray:
-    levels = pixels.reshape(len(pixels), -1) * LEVELS
-    return np.abs(levels - np.rint(levels)).max(1) < 1e-3
-
-
 def attempts_of(
     method: AttackMethod, loss: str, restarts: int, model: Classifier, classes: int
 ) -> list[AttackMethod]:
@@ -134,7 +130,7 @@ def attempts_of(
     if loss == "dlr" and method.targeted:
         raise ValueError("DLR chooses its own targets. Aim with cross-entropy or margin.")
     # One lucky draw of a randomised model's noise is no reason to stop.
-    changes = {"stop_margin": np.inf} if model.stochastic else {}
+    changes: dict[str, Any] = {"stop_margin": np.inf} if model.stochastic else {}
     common = replace(method, objective=LOSSES.index(loss), early_exit=bool(method.early_exit))
     rivals = range(min(RIVALS, classes - 1) if loss == "dlr" else 1)
     return [strongly_typed(replace(common, rival=r, **changes)) for r in rivals] * restarts
@@ -270,7 +266,7 @@ def attack_with(
         raise ValueError("A targeted attack needs the classes to aim at.")
     key, samples = check_key(key), check_samples(noise_samples, model)
     traced = is_traced(model, images, classes, key, eps, ids)
-    pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
+    pixels: Any = as_pixels(images) if traced else check_images(images, model.input_shape)
     count, class_count = len(pixels), model.class_count(pixels.shape[1:])
     attempts = attempts_of(method, loss, restarts, model, class_count)
     ids = ids if is_traced(ids) else check_ids(ids, count)

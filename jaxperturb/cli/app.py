@@ -5,8 +5,10 @@ import sys
 
 import typer
 
+from jaxperturb.cli.attack import attack
 from jaxperturb.cli.common import reporting_errors
 from jaxperturb.cli.demo import demo
+from jaxperturb.cli.evaluate import evaluate
 from jaxperturb.cli.explain import explain
 from jaxperturb.cli.validate import validate
 
@@ -16,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, explain, validate):
+for _command in (demo, explain, attack, evaluate, validate):
     app.command()(reporting_errors(_command))
 
 

@@ -79,7 +79,7 @@ class Run:
 
     def __init__(self, command: str, paths: Sequence[Path], out: Path | None, overwrite: bool):
         self.command = command
-        self.inputs, skipped = find_inputs(paths)
+        self.inputs, skipped = find_inputs(paths) if paths else ([], [])
         files = [item.path for item in self.inputs]
         self.folder = RunFolder(out or new_run_path(command), overwrite=overwrite, inputs=files)
         if skipped:
@@ -91,6 +91,8 @@ class Run:
         total = len(self.inputs)
         with _ProgressBar(self.command, total) as bar:
             failures = run_job(job, model, self.inputs, self.folder, bar, fit=fit and fit.value)
+        for line in job.finish(self.folder.path):
+            typer.echo(line)
         typer.echo(f"{total - failures} of {total} image(s) done. Results: {self.folder.path}")
         if failures:
             raise typer.Exit(SOME_FAILED)

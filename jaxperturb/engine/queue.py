@@ -123,7 +123,6 @@ def _deal(held: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     candidates = np.concatenate([held.ravel(), new])
     sources = np.flatnonzero(candidates != _EMPTY)
-    order = np.full(held.size, _EMPTY, np.int32)
-    order[: len(sources)] = sources
-    order = order.reshape(held.shape[::-1]).T
+    padded = np.pad(sources, (0, held.size - len(sources)), constant_values=_EMPTY)
+    order = padded.reshape(held.shape[::-1]).T
     return order, np.where(order == _EMPTY, _EMPTY, candidates[order])

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxperturb.batching import Progress
-from jaxperturb.classes import short_name
+from jaxperturb.batching import Progress, take_rows
+from jaxperturb.classes import class_name, short_name
 from jaxperturb.classifier import Classifier
 from jaxperturb.explain import grad_cam, meaningful, pixel_mask
 from jaxperturb.explain.explanation import Explanation, target_probability
 from jaxperturb.io import pictures
+from jaxperturb.io.images import to_picture
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.runner import Outcome
+from jaxperturb.io.runner import Job, Outcome
 from jaxperturb.presets import Presets
 
 
@@ -31,14 +31,15 @@ EXPLAINERS = {
 }
 
 
-@dataclass(frozen=True)
-class ExplainJob:
+@dataclass
+class ExplainJob(Job):
     """Runs the explainer `settings["method"]` with `options`, and draws what it finds."""
 
     model: Classifier
     settings: Mapping[str, Any]
     options: Mapping[str, Any]
-    columns: Sequence[str] = (
+
+    columns = (
         "prediction",
         "prediction_name",
         "target",
@@ -60,7 +61,7 @@ class ExplainJob:
         logits = self.model(found.perturbed, key=self.options["key"], ids=ids)
         after = target_probability(logits, found.targets)
         return (
-            self._outcome(image, jax.tree.map(itemgetter(index), found), after[index])
+            self._outcome(image, take_rows(found, index), after[index])
             for index, image in enumerate(images)
         )
 
@@ -68,9 +69,9 @@ class ExplainJob:
         names, losses = self.model.class_names, found.history.get("loss", ())
         row = {
             "prediction": found.predictions,
-            "prediction_name": names[found.predictions] if names else "",
+            "prediction_name": class_name(found.predictions, names),
             "target": found.targets,
-            "target_name": names[found.targets] if names else "",
+            "target_name": class_name(found.targets, names),
             "probability": found.probability,
             "perturbed_probability": after,
             "mean_saliency": found.saliency.mean(),
@@ -86,7 +87,7 @@ class ExplainJob:
             "overlay": overlay,
             "perturbed": found.perturbed,
         }
-        drawn = {name: pictures.to_picture(pixels) for name, pixels in plain.items()}
+        drawn = {name: to_picture(pixels) for name, pixels in plain.items()}
         drawn["figure"] = pictures.side_by_side(
             {
                 f"Original\n{label}: {found.probability:.1%}": image,
@@ -97,4 +98,4 @@ class ExplainJob:
         )
         if len(losses):
             drawn["loss"] = pictures.loss_plot(found.history)
-        return Outcome(row, arrays, drawn)
+        return Outcome(row, arrays, drawn, {})

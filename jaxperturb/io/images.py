@@ -6,18 +6,28 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from jaxperturb.batching import map_in_order
+from jaxperturb.checks import check_images, is_8_bit
 from jaxperturb.classifier import Classifier
-from jaxperturb.io.files import PathLike
+from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.ops.devices import usable_cores
 from jaxperturb.preprocessing import Fit, Preprocessing
 
 # Pillow knows more, but reads EPS by running it in Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+# A PNG text chunk. Resizing such a file again would wipe out the attack that it holds.
+_FITTED = "jaxperturb", "model input"
+
+
+def to_picture(pixels: np.ndarray) -> Image.Image:
+    """(H, W), (H, W, 1) or (H, W, 3) in [0, 1], rounded to 8 bits."""
+    levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+    return Image.fromarray(levels.reshape(levels.shape[:2]) if levels.shape[2:] == (1,) else levels)
 
 
 class UnreadableImageError(ValueError):
@@ -102,21 +112,56 @@ def _input_shape(model: Classifier) -> tuple[int, ...]:
     return model.input_shape
 
 
+def _to_pixels(
+    image: Image.Image, model: Classifier, fit: Fit | None, is_fitted: bool
+) -> np.ndarray:
+    height, width, channels = _input_shape(model)
+    if channels == 1 and image.mode == "RGB":
+        image = image.convert("L")
+    if not (is_fitted and image.size == (width, height)):
+        border = tuple(round(255 * m) for m in np.resize(model.mean, len(image.getbands())))
+        image = _fit(image, (width, height), model.preprocessing.with_fit(fit), border)
+    pixels = np.atleast_3d(np.asarray(image, np.float32))
+    return np.broadcast_to(pixels, (height, width, channels)).clip(0, 255) / 255
+
+
+def fit_pixels(pixels: np.ndarray, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
+    """A data set's uint8 image, resized only if it does not have the model's size."""
+    return _to_pixels(to_picture(pixels / 255), model, fit, is_fitted=True)
+
+
 def load_image(path: PathLike, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
     """One file as (H, W, C). See `load_images`."""
-    height, width, channels = _input_shape(model)
-    how = model.preprocessing.with_fit(fit)
+    shape = _input_shape(model)
+    model.preprocessing.with_fit(fit)  # a bad `fit` is not the file's fault
     try:
+        if Path(path).suffix.lower() == ".npy":
+            return check_images(np.load(path, mmap_mode="r")[None], shape)[0].copy()
         image = _decode(path)
     except UnidentifiedImageError:
         raise UnreadableImageError(path, f"it is none of {', '.join(FORMATS)}.") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         raise UnreadableImageError(path, getattr(error, "strerror", None) or str(error)) from error
-    if channels == 1 and image.mode == "RGB":
-        image = image.convert("L")
-    border = tuple(round(255 * m) for m in np.resize(model.mean, len(image.getbands())))
-    pixels = np.atleast_3d(np.asarray(_fit(image, (width, height), how, border), np.float32))
-    return np.broadcast_to(pixels, (height, width, channels)).clip(0, 255) / 255
+    return _to_pixels(image, model, fit, _FITTED in image.info.items())
+
+
+def save_image(pixels: Any, path: PathLike) -> None:
+    """Write one (H, W, C) image so that `load_images` gives it back without resizing it.
+
+    A .png must hold it exactly, so it must have 8-bit values. A .npy takes any floats.
+    """
+    (image,), suffix = check_images(np.asarray(pixels)[None], None), Path(path).suffix.lower()
+    if suffix not in (".png", ".npy"):
+        raise ValueError(f"Only .png and .npy keep an image exactly, not {os.fspath(path)}.")
+    if suffix == ".png" and not is_8_bit(image[None])[0]:
+        raise ValueError("A PNG would round this image. Attack with quantize=True, or save a .npy.")
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        if suffix == ".npy":
+            np.save(file, image)
+        else:
+            note = PngImagePlugin.PngInfo()
+            note.add_text(*_FITTED)
+            to_picture(image).save(file, "PNG", pnginfo=note)
 
 
 def load_images(
@@ -125,7 +170,8 @@ def load_images(
     """Read files as float32 (N, H, W, C) in [0, 1], resized and cropped as the weights expect.
 
     EXIF rotation is applied, and transparency is laid on white. With `fit="squash"` or `"pad"` the
-    whole picture is kept. A file that cannot be read raises `UnreadableImageError`.
+    whole picture is kept. What `save_image` wrote for this size is not resized again. A file
+    that cannot be read raises `UnreadableImageError`.
     """
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not paths:

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
-from jaxperturb.io.run_folder import is_run_folder
+from jaxperturb.io.datasets import Dataset
+from jaxperturb.io.run_folder import ADVERSARIAL, is_run_folder
 
 
 class Input(NamedTuple):
@@ -21,17 +23,25 @@ class Input(NamedTuple):
         name: Unique within the run, and safe as a file name.
         id: Seeds the image's noise. It follows from the path below the folder that was named, or
             from the file's own name, so it does not change with the other inputs.
+        folder: The first folder below the one that was named, or else the file's own.
+        label: Its true class, or -1 where that is not known.
+        pixels: The uint8 image itself, if it is from a data set and has no file.
     """
 
     path: Path
     name: str
     id: int
+    folder: str = ""
+    label: int = -1
+    pixels: np.ndarray | None = None
 
 
 def _is_meant_as_image(path: Path) -> bool:
     """Formats that cannot be read count too, so that they are reported and not passed over."""
     kind, _ = mimetypes.guess_type(path.name)
     suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return path.absolute().parent.name == ADVERSARIAL
     return not suffix or suffix in Image.registered_extensions() or str(kind).startswith("image/")
 
 
@@ -71,7 +81,17 @@ def find_inputs(arguments: Sequence[Path]) -> tuple[list[Input], list[Path]]:
             path,
             f"{number:0{digits}}-" + re.sub(r"[^\w-]+", "_", path.stem)[:48],
             zlib.crc32(os.fsencode(relative.as_posix())),
+            relative.parts[0] if relative.parent.parts else Path(os.path.abspath(path)).parent.name,
         )
         for number, (path, relative) in enumerate(relative_paths.values(), 1)
     ]
     return inputs, skipped
+
+
+def dataset_inputs(name: str, dataset: Dataset) -> list[Input]:
+    """Each image's id is its position."""
+    digits = len(str(len(dataset.labels)))
+    return [
+        Input(Path(name, str(index)), f"{index:0{digits}}", index, label=int(label), pixels=image)
+        for index, (image, label) in enumerate(zip(dataset.images, dataset.labels, strict=True))
+    ]

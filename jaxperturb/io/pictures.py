@@ -10,15 +10,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from jaxperturb.io.images import to_picture
 from jaxperturb.ops.windows import ceil_div
 
 _PANEL_SIDE = 224
-
-
-def to_picture(pixels: np.ndarray) -> Image.Image:
-    """(H, W), (H, W, 1) or (H, W, 3) in [0, 1], rounded to 8 bits."""
-    levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
-    return Image.fromarray(levels.reshape(levels.shape[:2]) if levels.shape[2:] == (1,) else levels)
 
 
 def heat_map(saliency: np.ndarray) -> np.ndarray:
@@ -67,4 +62,19 @@ def loss_plot(history: Mapping[str, np.ndarray]) -> Image.Image:
         axes.plot(history[name], marker="." if len(history[name]) < 20 else None)
         axes.set(title=name, xlabel="step")
         axes.locator_params(nbins=4)
+    return render(figure)
+
+
+def line_plots(
+    x: np.ndarray, x_label: str, panels: Mapping[str, Mapping[str, np.ndarray]]
+) -> Image.Image:
+    """A panel for each y label, with a named line for each series."""
+    figure = Figure((5.2 * len(panels), 3.8), dpi=100, layout="constrained")
+    (row,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (y_label, lines) in zip(row, panels.items(), strict=True):
+        for name, y in lines.items():
+            axes.plot(x, y, marker="o" if len(x) < 30 else None, label=name)
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.grid(alpha=0.3)
+        axes.legend()
     return render(figure)

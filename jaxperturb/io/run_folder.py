@@ -13,9 +13,13 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.io.files import replacing
+from jaxperturb.io.images import save_image
 
 RUN_FORMAT = 1
 SETTINGS, RESULTS, ARRAYS, PICTURES = "settings.json", "results.csv", "arrays", "pictures"
+ADVERSARIAL, SUMMARY = "adversarial", "summary.json"
+CURVE_TABLE, CURVE_PLOT = "attack_results.csv", "curves.png"
+_SUBFOLDERS = ARRAYS, PICTURES, ADVERSARIAL
 _FORMAT_KEY = "jaxperturb_run_format"
 
 
@@ -46,15 +50,17 @@ class RunFolder:
             )
         if not self._replaces and path.exists() and (path.is_file() or any(path.iterdir())):
             raise ValueError(f"{path} exists and is not a run folder. Choose a new or empty --out.")
-        doomed = {(path / name).resolve() for name in (ARRAYS, PICTURES)}
+        doomed = {(path / name).resolve() for name in _SUBFOLDERS}
         if self._replaces and any(doomed.intersection(file.resolve().parents) for file in inputs):
             raise ValueError(f"Overwriting {path} would delete inputs. Choose another --out.")
 
     def start(self, settings: Mapping[str, Any], columns: Sequence[str]) -> None:
         if self._replaces:
-            for name in (ARRAYS, PICTURES):
+            for name in _SUBFOLDERS:
                 if (self.path / name).exists():
                     shutil.rmtree(self.path / name)
+            for name in (SUMMARY, CURVE_TABLE, CURVE_PLOT):
+                (self.path / name).unlink(missing_ok=True)
         self.path.mkdir(parents=True, exist_ok=True)
         versions = {
             name: version(name) for name in ("jaxperturb", "jax", "optax", "numpy", "pillow")
@@ -75,6 +81,7 @@ class RunFolder:
         row: Mapping[str, Any],
         arrays: Mapping[str, Any] | None = None,
         pictures: Mapping[str, Image.Image] | None = None,
+        files: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """Write one image's files and then its row, so that a row always has its files."""
         if arrays:
@@ -85,6 +92,9 @@ class RunFolder:
             folder = self.path / PICTURES / row["name"]
             folder.mkdir(parents=True, exist_ok=True)
             picture.save(folder / f"{name}.png", compress_level=1)
+        for name, pixels in (files or {}).items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            save_image(pixels, self.path / name)
         self._write_row(row, "a")
 
     def _write_row(self, row: Mapping[str, Any], mode: str) -> None:

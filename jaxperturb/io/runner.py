@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
 from jaxperturb.batching import Progress, map_in_order
 from jaxperturb.classifier import Classifier
-from jaxperturb.io.images import UnreadableImageError, load_image
+from jaxperturb.io.images import UnreadableImageError, fit_pixels, load_image
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.run_folder import RunFolder
 from jaxperturb.ops.devices import device_of, usable_cores
@@ -19,25 +20,35 @@ COMMON_COLUMNS = ("file", "name", "id", "status", "error")
 
 
 class Outcome(NamedTuple):
-    """What a job has found for one image."""
+    """What a job has found for one image. `files` are images to read back, by path in the run."""
 
     row: Mapping[str, Any]
     arrays: Mapping[str, Any]
     pictures: Mapping[str, Image.Image]
+    files: Mapping[str, np.ndarray]
 
 
-class Job(Protocol):
-    """A command's work on arrays. `settings` are saved, and `columns` name the rows' fields."""
+class Job:
+    """A command's work on arrays.
 
-    @property
-    def settings(self) -> Mapping[str, Any]: ...
+    Attributes:
+        settings: What is saved as the run's settings.
+        columns: The names of the rows' fields.
+        batches: How many times the device's own batch it takes in one call.
+    """
 
-    @property
-    def columns(self) -> Sequence[str]: ...
+    settings: Mapping[str, Any]
+    columns: ClassVar[Sequence[str]]
+    batches: ClassVar[int] = 1
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
-    ) -> Iterable[Outcome]: ...
+    ) -> Iterable[Outcome]:
+        raise NotImplementedError
+
+    def finish(self, folder: Path) -> list[str]:
+        """Save what concerns the whole run, and return lines to tell the user."""
+        return []
 
 
 class Observer(Protocol):
@@ -61,6 +72,8 @@ def run_job(
     """Write a row for every input, in order. Returns how many could not be read."""
 
     def read(item: Input) -> np.ndarray | UnreadableImageError:
+        if item.pixels is not None:
+            return fit_pixels(item.pixels, model, fit=fit)
         try:
             return load_image(item.path, model, fit=fit)
         except UnreadableImageError as error:
@@ -69,19 +82,18 @@ def run_job(
 
     if batch_size is None:
         capacity = model.capacity(model.input_shape or ())
-        batch_size = capacity.lanes * capacity.batch
+        batch_size = capacity.lanes * capacity.batch * job.batches
     done = 0
     waiting: list[tuple[Input, np.ndarray | UnreadableImageError]] = []
     for first in range(0, len(inputs), batch_size):
         batch = inputs[first : first + batch_size]
-        loaded = dict(zip(batch, map_in_order(read, batch, usable_cores()), strict=True))
-        images = {item: image for item, image in loaded.items() if isinstance(image, np.ndarray)}
+        loaded = list(zip(batch, map_in_order(read, batch, usable_cores()), strict=True))
+        readable = [item for item, image in loaded if isinstance(image, np.ndarray)]
+        images = [image for _, image in loaded if isinstance(image, np.ndarray)]
         progress = _share_of(observer.advanced, first, len(batch))
-        outcomes = iter(
-            job(np.stack(list(images.values())), list(images), progress) if images else ()
-        )
+        outcomes = iter(job(np.stack(images), readable, progress) if images else ())
         # The folder is touched only once there is a result, so a typo cannot cost an earlier run.
-        waiting += loaded.items()
+        waiting += loaded
         if images and not done:
             folder.start({**job.settings, **_describe(model, fit)}, [*COMMON_COLUMNS, *job.columns])
         done += len(images)
@@ -91,8 +103,8 @@ def run_job(
             if isinstance(image, UnreadableImageError):
                 folder.add(row | {"status": "unreadable", "error": image.reason})
             else:
-                outcome = next(outcomes)
-                folder.add({**row, "status": "ok", **outcome.row}, outcome.arrays, outcome.pictures)
+                found, *to_save = next(outcomes)
+                folder.add({**row, "status": "ok", **found}, *to_save)
         observer.advanced(first + len(batch))
     if not done:
         raise ValueError("None of the images could be read.")

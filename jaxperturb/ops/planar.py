@@ -14,7 +14,7 @@ from jax.lax import optimization_barrier as barrier
 
 from jaxperturb.ops.windows import Pair, Window, gather_taps, pad, scatter_taps
 
-Kernel = Callable[[Window, Pair, Array], Array]
+Kernel = Callable[..., Array]
 
 
 def swap(x: Array) -> Array:

@@ -12,7 +12,7 @@ Model = Callable[[Tensor], Tensor]
 
 
 class AttackResult(NamedTuple):
-    """`logits` are of the point before the last step, and `gradient` is what that step went down."""
+    """`logits` are from before the last step, and `gradient` is what that step went down."""
 
     adversarial: Tensor
     logits: Tensor

@@ -1,4 +1,4 @@
-"""Running each method beside its PyTorch reference, on the same noise."""
+"""Each explanation method beside its PyTorch reference, on the same noise."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,10 +14,8 @@ from jaxperturb.explain.mask_method import MaskMethod
 from jaxperturb.layers import default_layer, find_grid, public_axes
 from torch_bridge import reference
 from torch_bridge.modules import example_input
-from torch_bridge.parity import TOLERANCE, exact, pixel_module
-from torch_bridge.report import Check, largest_error, typical_error
-
-Results = dict[str, np.ndarray]
+from torch_bridge.parity import TOLERANCE
+from torch_bridge.report import Check, Results, largest_error, typical_error
 
 
 @partial(jax.jit, static_argnames=("steps", "samples"))
@@ -138,11 +136,9 @@ def _grad_cam_checks(model: Classifier, module: Any, images: np.ndarray) -> Iter
     yield Check("grad-cam saliency", error, 10 * TOLERANCE)
 
 
-def check_methods(
-    module: nn.Module, model: Classifier, images: np.ndarray, gradient_tolerance: float
-) -> list[Check]:
-    """Every method beside its reference. `gradient_tolerance` is the one that `compare` found."""
-    theirs = pixel_module(module, model)
+def explanation_checks(
+    model: Classifier, module: Any, images: np.ndarray, tolerance: float
+) -> Iterator[Check]:
     # The log objective and light penalties let the network dominate the gradient.
     shared: dict[str, Any] = {"objective": "log", "l1": 1e-4, "tv": 1e-4, "jitter": 1}
     size = min(11, min(images.shape[1:3]) // 2 * 2 + 1)
@@ -150,8 +146,6 @@ def check_methods(
         "pixel-mask": PixelMask(**shared),
         "meaningful": MeaningfulPerturbation(noise_std=0.1, blur_size=size, **shared),
     }
-    checks: list[Check] = []
-    with exact(module):
-        for label, method in methods.items():
-            checks += _mask_checks(label, method, model, theirs, images, gradient_tolerance)
-        return [*checks, *_grad_cam_checks(model, theirs, images)]
+    for label, method in methods.items():
+        yield from _mask_checks(label, method, model, module, images, tolerance)
+    yield from _grad_cam_checks(model, module, images)

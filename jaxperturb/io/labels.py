@@ -1,0 +1,173 @@
+"""Each image's true class, from class folders or from a table as people save it."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from jaxperturb.classes import find_class
+from jaxperturb.io.inputs import Input
+
+SEPARATORS = ",;\t| "
+# A column of labels goes by one of these names, in this order of preference.
+_HEADINGS = ("label", "labels", "class", "target", "category", "y")
+
+
+class Classes(NamedTuple):
+    """A model's classes. `wordnet_ids` is called only for ImageNet's folder names."""
+
+    size: int
+    names: Sequence[str] | None
+    wordnet_ids: Callable[[int], Sequence[str]]
+
+    def indices(self, labels: Sequence[str]) -> dict[str, int]:
+        """Labels are indices, names or WordNet ids. Names that look like numbers come first."""
+        names = list(self.names or ())
+        if set(labels) <= set(names):
+            return {label: find_class(label, names) for label in set(labels)}
+        return {label: self._index(label) for label in dict.fromkeys(labels)}
+
+    def _index(self, label: str) -> int:
+        if number := re.fullmatch(r"(-?\d+)([.,]0*)?", label):
+            if not 0 <= int(number[1]) < self.size:
+                raise ValueError(
+                    f"Label {label} is out of range: the model's classes are 0 to {self.size - 1}."
+                )
+            return int(number[1])
+        if re.fullmatch(r"[nN]\d{8}", label) and label not in (self.names or ()):
+            known = self.wordnet_ids(self.size)
+            if label.lower() not in known:
+                raise ValueError(f"{label} is not among the model's {self.size} classes.")
+            return known.index(label.lower())
+        return find_class(label, self.names)
+
+
+def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[int]:
+    """By each folder's name. Where the model has no names but one class for each folder, the
+    folders count in sorted order, as in torchvision's ImageFolder.
+    """
+    folders = [item.folder for item in inputs]
+    distinct = sorted(set(folders))
+    in_order = {name: index for index, name in enumerate(distinct)}
+    can_count = not classes.names and len(distinct) == classes.size
+    try:
+        indices = classes.indices(folders)
+    except ValueError as error:
+        if not can_count:
+            raise ValueError(
+                f"The folder names are not classes. {error} Put the images in one folder for each "
+                "class, or give --labels a table."
+            ) from error
+        indices = in_order
+    if can_count and indices != in_order:
+        raise ValueError(
+            "The folders' numbers may be class indices, or names that ImageFolder sorted as text. "
+            "List them in the model's order in a file, and pass it as --class-names."
+        )
+    return [indices[folder] for folder in folders]
+
+
+def _path_key(text: str) -> str:
+    return PurePosixPath(text.strip().replace("\\", "/").casefold()).as_posix()
+
+
+def _endings(path: Path) -> Iterator[str]:
+    """The ways in which a table may name a file: any end of its path, with or without a suffix."""
+    parts = PurePosixPath(_path_key(str(path.absolute()))).parts
+    for first in range(len(parts)):
+        ending = PurePosixPath(*parts[first:])
+        yield from (ending.as_posix(), ending.with_suffix("").as_posix())
+
+
+class _Table(NamedTuple):
+    """A reading of the file with one separator, and its column that names the most images."""
+
+    rows: list[list[str]]
+    file_column: int
+    named: int
+
+
+def _read(lines: Sequence[str], separator: str, known: set[str]) -> _Table:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row] for row in reader]
+    columns = list(zip_longest(*rows, fillvalue="")) or [()]
+    # Numbered files can be mistaken for class indices, so a heading settles which is which.
+    counts = [
+        len(known.intersection(map(_path_key, column))) * (_heading_rank(column) is None)
+        for column in columns
+    ]
+    return _Table(rows, counts.index(max(counts)), max(counts))
+
+
+def _heading_rank(cells: Sequence[str]) -> int | None:
+    words = {cell.casefold() for cell in cells[:20]}
+    return next((rank for rank, heading in enumerate(_HEADINGS) if heading in words), None)
+
+
+def _label_column(
+    path: Path, above: list[list[str]], rows: list[list[str]], file_column: int, wanted: str | None
+) -> int:
+    for heading in [wanted] if wanted else _HEADINGS:
+        for row in reversed(above):
+            cells = [cell.casefold() for cell in row]
+            if heading.casefold() in cells and cells.index(heading.casefold()) != file_column:
+                return cells.index(heading.casefold())
+    if wanted:
+        raise ValueError(f"{path} has no column named {wanted!r}.")
+    filled = {column for row in rows for column, cell in enumerate(row) if cell} - {file_column}
+    if len(filled) != 1:
+        raise ValueError(
+            f"{path} has {len(filled)} columns beside the file names, and none is headed 'label'. "
+            "Head one so, or name it with --label-column."
+        )
+    return filled.pop()
+
+
+def labels_from_table(
+    path: Path, inputs: Sequence[Input], classes: Classes, column: str | None = None
+) -> list[int]:
+    """From rows of a file and its label. Titles, blanks and other files' rows are passed over."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    owners: defaultdict[str, set[int]] = defaultdict(set)
+    for number, item in enumerate(inputs):
+        for ending in _endings(item.path):
+            owners[ending].add(number)
+    try:
+        readings = [_read(lines, separator, set(owners)) for separator in SEPARATORS]
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a table: {error}.") from None
+    table = max(readings, key=lambda reading: reading.named)
+    keys = [_path_key("".join(row[table.file_column :][:1])) for row in table.rows]
+    matches = [line for line, key in enumerate(keys) if key in owners]
+    if not matches:
+        raise ValueError(f"No column of {path} names any of the images, such as {inputs[0].path}.")
+    rows = [table.rows[line] for line in matches]
+    label_column = _label_column(path, table.rows[: matches[0]], rows, table.file_column, column)
+
+    given: dict[int, list[str]] = defaultdict(list)
+    for line, row in zip(matches, rows, strict=True):
+        first, *others = sorted(owners[keys[line]])
+        if others:
+            raise ValueError(
+                f"{row[table.file_column]!r} in {path} could be {inputs[first].path} or "
+                f"{inputs[others[0]].path}. Give its folder too."
+            )
+        given[first] += filter(None, row[label_column:][:1])
+    if missing := [item.path for number, item in enumerate(inputs) if not given[number]]:
+        raise ValueError(f"{path} has no label for {len(missing)} image(s), such as {missing[0]}.")
+    try:
+        indices = classes.indices([label for labels in given.values() for label in labels])
+    except ValueError as error:
+        raise ValueError(f"In {path}: {error}") from error
+    for number, labels in given.items():
+        if len({indices[label] for label in labels}) > 1:
+            raise ValueError(
+                f"{path} gives {inputs[number].path} the labels {' and '.join(labels)}."
+            )
+    return [indices[given[number][0]] for number in range(len(inputs))]

@@ -1,0 +1,19 @@
+"""Running each method beside its PyTorch reference."""
+
+import numpy as np
+from torch import nn
+
+from jaxperturb import Classifier
+from torch_bridge.parity import exact, pixel_module
+from torch_bridge.report import Check
+from torch_bridge.validation.attacks import attack_checks
+from torch_bridge.validation.explanations import explanation_checks
+
+
+def check_methods(
+    module: nn.Module, model: Classifier, images: np.ndarray, gradient_tolerance: float
+) -> list[Check]:
+    """Every method beside its reference. `gradient_tolerance` is the one that `compare` found."""
+    arguments = model, pixel_module(module, model), images, gradient_tolerance
+    with exact(module):
+        return [*explanation_checks(*arguments), *attack_checks(*arguments)]

@@ -1,0 +1,94 @@
+"""Each attack beside its PyTorch reference, from the same start."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+
+from jaxperturb import PGD, Classifier, Fool, State
+from jaxperturb.attack.method import LOSSES, AttackMethod
+from jaxperturb.attack.norms import NORMS
+from jaxperturb.batching import take_rows
+from torch_bridge import reference
+from torch_bridge.modules import example_input
+from torch_bridge.parity import TOLERANCE
+from torch_bridge.report import Check, Results, largest_error, typical_error
+
+
+@partial(jax.jit, static_argnames="steps")
+def _record_attack(
+    method: AttackMethod, model: Classifier, images: Any, classes: Any, eps: float, steps: int
+) -> tuple[Any, dict[str, Any]]:
+    def one_image(image: jax.Array, target: jax.Array, key: jax.Array) -> Any:
+        def take_step(state: State, _: None) -> Any:
+            batch = jax.tree.map(lambda leaf: leaf[None], state)
+            gradient, terms = take_rows(method.measure(model, batch, None, None, jnp.ones(1)), 0)
+            return method.update(state, gradient, terms)[0], (gradient, terms["margin"])
+
+        start = method.init(model, image, target, key, eps=eps)
+        state, (gradients, margins) = jax.lax.scan(take_step, start, length=steps)
+        last = method.finish(state.params, state.task)
+        return start.params, {"adversarial": last, "gradient": gradients[-1], "margin": margins[-1]}
+
+    return jax.vmap(one_image)(images, classes, jax.random.split(jax.random.key(0), len(images)))
+
+
+def replay_attack(
+    method: PGD | Fool,
+    model: Classifier,
+    module: nn.Module,
+    images: np.ndarray,
+    classes: np.ndarray,
+    eps: float,
+) -> tuple[Results, Results]:
+    """Our last point, gradient and margin, and the reference's from the same start.
+
+    Only the gradient's direction counts, so it is scaled to length 1.
+    """
+    start, ours = jax.device_get(_record_attack(method, model, images, classes, eps, method.steps))
+    like = example_input(module, (1, 1, 1))
+    pixels, first = (like.new_tensor(array).movedim(-1, 1) for array in (images, start))
+    labels = torch.tensor(classes, device=like.device).long()
+    common: dict[str, Any] = {"eps": eps, "steps": method.steps}
+    if isinstance(method, Fool):
+        common |= {"lr": method.lr, "goal": method.goal, "projected": method.projected}
+        result = reference.fool(module, pixels, labels, start=first - pixels, **common)
+    else:
+        common |= {"step_size": method.step_size, "norm": method.norm, "targeted": method.targeted}
+        result = reference.pgd(
+            module, pixels, labels, loss=LOSSES[method.objective], start=first, **common
+        )
+    lead = result.logits.gather(1, labels[:, None]) - result.logits.scatter(
+        1, labels[:, None], -torch.inf
+    )
+    theirs = {
+        "adversarial": result.adversarial.movedim(1, -1).cpu().numpy(),
+        "gradient": result.gradient.movedim(1, -1).cpu().numpy(),
+        "margin": (1 if method.targeted else -1) * lead.amin(1).cpu().numpy(),
+    }
+    for found in ours, theirs:
+        found["gradient"] = np.asarray(jax.vmap(NORMS["l2"].direction)(found["gradient"]))
+    return ours, theirs
+
+
+def attack_checks(
+    model: Classifier, module: Any, images: np.ndarray, tolerance: float
+) -> Iterator[Check]:
+    # The runner-up class, at which cross-entropy does not saturate in float32.
+    classes, eps = np.argsort(model(images))[:, -2], 4 / 255
+    methods: dict[str, PGD | Fool] = {"pgd": PGD(steps=1), "fool": Fool(steps=1, lr=eps)}
+    for label, method in methods.items():
+        ours, theirs = replay_attack(method, model.frozen(), module, images, classes, eps)
+        yield Check(
+            f"{label} margin", largest_error(ours["margin"], theirs["margin"]), 10 * TOLERANCE
+        )
+        yield Check(
+            f"{label} gradient", typical_error(ours["gradient"], theirs["gradient"]), tolerance
+        )
+        moved = float(np.abs(ours["adversarial"] - theirs["adversarial"]).mean() / eps)
+        yield Check(f"{label} update", moved, tolerance)
