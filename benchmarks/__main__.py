@@ -28,12 +28,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=["pixel-mask"])
-    add("--models", nargs="+", default=MODELS, help="names that torch_bridge.load takes")
+    add(
+        "--models",
+        nargs="+",
+        default=MODELS,
+        help="names that torch_bridge.load takes; for train, such as vgg16-3-1-3",
+    )
     add("--size", nargs=2, type=int, metavar=("H", "W"), help="instead of each model's own")
     add("--random-weights", action="store_true", help="download nothing")
     add("--images", help="a folder, or a data set such as mnist; by default crops of a sample")
     add("--data", type=Path, help="where that data set is")
-    add("--count", type=int, help="how many images to attack")
+    add("--count", type=int, help="how many images to attack or train on")
     add("--eps", nargs="+", default=[], help="the attacks' radii, such as 1/255")
     add("--device", choices=["cpu", "gpu"], help="by default JAX's own choice")
     add("--repeats", type=int, default=5, help="0 reports the run that is checked")
@@ -50,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(result: dict[str, Any]) -> None:
-    print(f"\n{result['case']} on {result['model']} {result['input_shape']}: {result['work']}")
+    print(f"\n{result['case']} on {result['model']}: {result['work']}")
     for kind, label in {OURS: OURS, **result["baselines"]}.items():
         figures = result["contenders"][label]
         title = kind if kind == label else f"{kind} ({label})"

@@ -23,7 +23,7 @@ class Case(NamedTuple):
     """
 
     work: str
-    units: int
+    units: float
     contenders: dict[str, Callable[[], Callable[[], Any]]]
     check: Callable[[dict[str, Any]], dict[str, Any] | None]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import attacks, masks
+from benchmarks import attacks, masks, training
 from benchmarks.case import Case
 from benchmarks.grad_cam import grad_cam
 from benchmarks.gradient import gradient
@@ -21,4 +21,5 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "pgd-full": partial(attacks.pgd, early_exit=False),
     "curve": partial(attacks.curve, attack="pgd"),
     "curve-auto": partial(attacks.curve, attack="auto"),
+    "train": training.train,
 }

@@ -78,7 +78,7 @@ def measure(
     return {
         "case": name,
         "model": workload.name,
-        "input_shape": workload.source.input_shape,
+        "size": workload.size,
         "work": case.work,
         "contenders": contenders,
         "baselines": baselines,

@@ -50,7 +50,7 @@ class Workload:
 
     @cached_property
     def model(self) -> jp.Classifier:
-        return tb.convert(**vars(self.source))
+        return self.source.classifier()
 
     @cached_property
     def module(self) -> nn.Module:

@@ -1,5 +1,7 @@
 """Perturb images through a classifier, in JAX."""
 
+from typing import Any
+
 from jaxperturb import losses
 from jaxperturb.attack.apgd import APGD, apgd
 from jaxperturb.attack.fool import Fool, fool
@@ -7,6 +9,7 @@ from jaxperturb.attack.pgd import PGD, pgd
 from jaxperturb.attack.robustness import Robustness, robustness
 from jaxperturb.attack.search import Attack
 from jaxperturb.classifier import Classifier
+from jaxperturb.datasets import Dataset
 from jaxperturb.engine.custom import optimize
 from jaxperturb.engine.loop import Optimized
 from jaxperturb.engine.method import State, Task
@@ -14,8 +17,12 @@ from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.grad_cam import grad_cam
 from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
 from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
+from jaxperturb.gabor.lipschitz import gabor_lipschitz, sigma_regularizer
+from jaxperturb.gabor.network import GaborNetwork
+from jaxperturb.gabor.training import Recipe, Training, train
 from jaxperturb.io.images import UnreadableImageError, load_images, save_image
 from jaxperturb.io.models import load_model, save_model
+from jaxperturb.ops.gabor import gabor_filters
 from jaxperturb.preprocessing import Preprocessing
 
 __all__ = [
@@ -23,18 +30,25 @@ __all__ = [
     "PGD",
     "Attack",
     "Classifier",
+    "Dataset",
     "Explanation",
     "Fool",
+    "GaborLayer",
+    "GaborNetwork",
     "MeaningfulPerturbation",
     "Optimized",
     "PixelMask",
     "Preprocessing",
+    "Recipe",
     "Robustness",
     "State",
     "Task",
+    "Training",
     "UnreadableImageError",
     "apgd",
     "fool",
+    "gabor_filters",
+    "gabor_lipschitz",
     "grad_cam",
     "load_images",
     "load_model",
@@ -46,4 +60,15 @@ __all__ = [
     "robustness",
     "save_image",
     "save_model",
+    "sigma_regularizer",
+    "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Flax takes a while to import, and only `GaborLayer` needs it."""
+    if name != "GaborLayer":
+        raise AttributeError(f"module 'jaxperturb' has no attribute {name!r}")
+    from jaxperturb.gabor.layer import GaborLayer
+
+    return GaborLayer

@@ -18,9 +18,9 @@ Result = TypeVar("Result")
 Progress = Callable[[int, int], None]
 
 
-def share_of(progress: Progress, part: int, parts: int) -> Progress:
-    """The progress of one of several equal parts."""
-    return lambda done, total: progress(part * total + done, parts * total)
+def share_of(progress: Callable[..., None], first: int, count: int, whole: int) -> Progress:
+    """The progress of `count` units of work, from unit `first` on, among `whole`."""
+    return lambda done, total: progress(first + count * done / max(total, 1), whole)
 
 
 def powers_of_two(most: int) -> list[int]:

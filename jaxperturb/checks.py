@@ -149,3 +149,9 @@ def check_number(name: str, value: Any, least: float = 0, most: float = inf) -> 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(names[:4]) + rest or "nothing"

@@ -186,7 +186,7 @@ class Classifier:
 
         A stochastic model needs `key`: one for the batch, or one for each image.
         """
-        batch = self._normalized(x)
+        batch = self.normalized(x)
         return _checked_logits(self._call_function(batch, key), len(batch)).reshape(
             *np.shape(x)[:-3], -1
         )
@@ -210,7 +210,7 @@ class Classifier:
         The gradient with respect to a nudge of zeros is the gradient at that layer, and needs a
         backward pass only through what follows it.
         """
-        batch = self._normalized(x)
+        batch = self.normalized(x)
         size, known = batch.shape[1:3], self.layers(batch.shape[1:])
         layers = {name: find_layer(name, known) for name in nudges}
         stored: dict[str, Any] = {layer.node: None for layer in layers.values()}
@@ -229,7 +229,8 @@ class Classifier:
         }
         return _checked_logits(logits, len(batch)), found
 
-    def _normalized(self, x: ArrayLike) -> Array:
+    def normalized(self, x: ArrayLike) -> Array:
+        """(..., H, W, C) pixels as the batch that `function` gets."""
         x = as_pixels(x)
         check_image_shape(x.shape, self.input_shape)
         batch = x.reshape(-1, *x.shape[-3:])
@@ -302,7 +303,7 @@ class Classifier:
         """How the model's device is best filled with images of this shape."""
         leaves, structure = jax.tree.flatten(self)
         if isinstance(self.function, Graph):
-            activations = 4 * sum(map(prod, self.function.shapes.values()))
+            activations = 4 * self.function.value_count(self.weights)
         else:
             specs = tuple(jax.ShapeDtypeStruct(np.shape(w), jax.typeof(w).dtype) for w in leaves)
             activations = _traced_activations(structure, specs, tuple(image_shape))

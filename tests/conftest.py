@@ -96,3 +96,18 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listener)
     yield events
     jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.fixture(scope="session")
+def mnist_root(shared, tmp_path_factory):
+    """torchvision unpacks beside the archives, so it gets a copy."""
+    root = tmp_path_factory.mktemp("data")
+    (root / "MNIST/raw").mkdir(parents=True)
+    for archive in (shared / "data/MNIST/raw").iterdir():
+        (root / "MNIST/raw" / archive.name).write_bytes(archive.read_bytes())
+    return root
+
+
+@pytest.fixture(scope="session")
+def mnist(mnist_root):
+    return tb.load_dataset("mnist", root=mnist_root)

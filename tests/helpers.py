@@ -3,6 +3,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import jaxperturb as jp
 import torch_bridge as tb
 
 
@@ -25,7 +26,7 @@ def tiny_module():
 
 
 def channels_first(array):
-    return torch.tensor(np.asarray(array)).movedim(-1, -3)
+    return torch.tensor(np.asarray(array)).movedim(-1, -3).contiguous()
 
 
 def channels_last(tensor):
@@ -84,3 +85,13 @@ def assert_converts(module, pixels, tolerance=2e-5):
         assert_close(ours[0], logits, tolerance)
         assert_close(ours[1], gradient, tolerance)
     return model
+
+
+def _linear(weights, x):
+    return (x.reshape(len(x), -1) - 0.5) @ weights
+
+
+def linear_model(shape, classes, weights=None):
+    """Quick to compile, and its worst case is known in closed form."""
+    weights = random_array(int(np.prod(shape)), classes) if weights is None else weights
+    return jp.Classifier(_linear, weights, input_shape=shape)

@@ -1,7 +1,9 @@
 """PyTorch classifiers as pure JAX, and the references that jaxperturb is checked against."""
 
 from torch_bridge.conversion import convert
+from torch_bridge.datasets import load_dataset
 from torch_bridge.errors import ConversionError, UnsupportedOperatorError
+from torch_bridge.gabor_checkpoints import load_checkpoint, save_checkpoint
 from torch_bridge.loading import load, load_source
 from torch_bridge.lowering.custom import register_lowering
 from torch_bridge.parity import Parity, compare
@@ -15,8 +17,11 @@ __all__ = [
     "compare",
     "convert",
     "load",
+    "load_checkpoint",
+    "load_dataset",
     "load_source",
     "register_lowering",
+    "save_checkpoint",
     "to_jax",
     "to_tensor",
     "to_torch",

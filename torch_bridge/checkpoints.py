@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from jaxperturb.checks import some
+
 # Where training scripts put the state dict, and what wrappers put before its keys.
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 # The auxiliary heads of GoogLeNet and Inception, which eval mode never runs.
@@ -36,7 +38,7 @@ def read_checkpoint(path: Path, *, trust_code: bool = False) -> Any:
         raise ValueError(f"{path} is damaged or is not a checkpoint: {error}") from error
 
 
-def _state_dict(checkpoint: Any, path: Path) -> dict[str, torch.Tensor]:
+def state_dict_of(checkpoint: Any, path: Path) -> dict[str, torch.Tensor]:
     if isinstance(checkpoint, nn.Module):
         return checkpoint.state_dict()
     if isinstance(checkpoint, Mapping):
@@ -44,18 +46,14 @@ def _state_dict(checkpoint: Any, path: Path) -> dict[str, torch.Tensor]:
             return dict(checkpoint)
         for key in _CONTAINERS:
             if key in checkpoint:
-                return _state_dict(checkpoint[key], path)
+                return state_dict_of(checkpoint[key], path)
     raise ValueError(f"{path} holds no state dict, at the top or under {', '.join(_CONTAINERS)}.")
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
 
 
 def load_weights(module: nn.Module, path: Path, *, trust_code: bool = False) -> None:
     """Load a state dict. A missing, surplus or misshapen entry is an error."""
     state, wanted = (
-        _state_dict(read_checkpoint(path, trust_code=trust_code), path),
+        state_dict_of(read_checkpoint(path, trust_code=trust_code), path),
         module.state_dict(),
     )
     # DataParallel, torch.compile and Lightning each put a name before every key.
@@ -75,6 +73,5 @@ def load_weights(module: nn.Module, path: Path, *, trust_code: bool = False) -> 
     surplus = [key for key in surplus if not key.startswith(_TRAINING_ONLY)]
     if missing or surplus:
         raise ValueError(
-            f"{path} does not fit the network. Missing: {_some(missing) or 'nothing'}. "
-            f"Surplus: {_some(surplus) or 'nothing'}."
+            f"{path} does not fit the network. Missing: {some(missing)}. Surplus: {some(surplus)}."
         )

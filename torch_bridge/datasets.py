@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from jaxperturb.io.datasets import Dataset
+from jaxperturb.datasets import Dataset
 
 _CLASSES = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
 

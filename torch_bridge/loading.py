@@ -12,7 +12,6 @@ from jaxperturb.io.files import PathLike
 from jaxperturb.io.models import is_saved_model
 from torch_bridge import own_models, zoo
 from torch_bridge.checkpoints import load_weights
-from torch_bridge.conversion import convert
 from torch_bridge.zoo import Request, Source
 
 _FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
@@ -77,6 +76,7 @@ def load(model: PathLike, *, trust_code: bool = False, **options: Any) -> Classi
             A Hugging Face "OWNER/NAME", or a folder from `save_pretrained`.
             "package.module:function", which takes no arguments and returns the module.
             A `torch.export` file or a pickled module, with `trust_code`.
+            A checkpoint of `jaxperturb train`, or of the Gabor paper's script.
             A file from `save_model`, which takes no other options.
         weights: Your own state dict for that network, in place of the published one.
         classes: The class count of those weights.
@@ -91,4 +91,4 @@ def load(model: PathLike, *, trust_code: bool = False, **options: Any) -> Classi
                 f"{model} is already converted, so {', '.join(options)} cannot change."
             )
         return load_model(model)
-    return convert(**vars(load_source(model, trust_code=trust_code, **options)))
+    return load_source(model, trust_code=trust_code, **options).classifier()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torch_bridge.checkpoints import read_checkpoint
+from torch_bridge.gabor_checkpoints import holds_network, network_source
 from torch_bridge.zoo import Request, Source
 
 _USUAL_SHAPE = (224, 224, 3)
@@ -60,6 +61,8 @@ def from_file(request: Request) -> Source:
             f"{path} is TorchScript, which cannot be traced. Save it with torch.export."
         )
     module = read_checkpoint(path, trust_code=request.trust_code)
+    if holds_network(module):
+        return network_source(module, request)
     if not isinstance(module, nn.Module):
         raise ValueError(
             f"{path} holds weights, but no network. Name the network as the model, and pass this "

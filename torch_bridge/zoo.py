@@ -10,7 +10,8 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
-from jaxperturb import Preprocessing
+from jaxperturb import Classifier, Preprocessing
+from torch_bridge.conversion import convert
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Source:
     std: float | Sequence[float] = 1.0
     class_names: Sequence[str] | None = None
     preprocessing: Preprocessing | None = None
+
+    def classifier(self) -> Classifier:
+        return convert(**vars(self))
 
 
 @dataclass(frozen=True)

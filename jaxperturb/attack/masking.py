@@ -1,5 +1,7 @@
 """Signs of masked gradients, after Athalye, Carlini and Wagner (ICML 2018)."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
@@ -18,7 +20,7 @@ _PLATEAU_IMAGES = 20
 @pytree
 class _Noise:
     key: Array
-    eps: np.float32
+    eps: Any
     norm: str = static(default="linf")
 
 

@@ -79,6 +79,18 @@ class Robustness:
         return signs_of_masking(self.norm, *map(np.asarray, (self.eps, *flags)))
 
 
+def without_examples(found: Robustness) -> Robustness:
+    """On the host, and small enough to keep for every batch of a long run."""
+    nothing: Any = np.empty(0)
+    return jax.device_get(replace(found, adversarial=nothing))
+
+
+def joined(parts: Sequence[Robustness]) -> Robustness:
+    """Batches at the same radii, `without_examples`, as one."""
+    whole = jax.tree.map(lambda *arrays: np.concatenate(arrays, -1), *parts)
+    return replace(whole, eps=parts[0].eps)
+
+
 def _attempts(
     attack: str | Sequence[str], restarts: int, model: Classifier, classes: int, **given: Any
 ) -> list[AttackMethod]:
@@ -145,7 +157,7 @@ def robustness(
     for index, level in enumerate(levels):
         rows = np.flatnonzero(flipped_at == np.inf)
         found.score[rows], found.flat[:] = -np.inf, False
-        part = progress and share_of(progress, index, len(levels))
+        part = progress and share_of(progress, index, 1, len(levels))
         attacker.run(attempts, np.full(count, level), rows, found, part)
         zero_gradient |= found.flat & (found.score < np.inf)
         if level == levels[-1] > 0 and not model.stochastic:

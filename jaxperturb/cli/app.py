@@ -10,6 +10,7 @@ from jaxperturb.cli.common import reporting_errors
 from jaxperturb.cli.demo import demo
 from jaxperturb.cli.evaluate import evaluate
 from jaxperturb.cli.explain import explain
+from jaxperturb.cli.train import TrainCommand, train
 from jaxperturb.cli.validate import validate
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 for _command in (demo, explain, attack, evaluate, validate):
     app.command()(reporting_errors(_command))
+app.command(cls=TrainCommand)(reporting_errors(train))
 
 
 def main() -> None:

@@ -61,14 +61,14 @@ def new_run_path(command: str) -> Path:
     return Path("runs") / f"{command}-{datetime.now():%Y%m%d-%H%M%S}"
 
 
-class _ProgressBar(bars.Progress):
-    def __init__(self, title: str, images: int) -> None:
+class ProgressBar(bars.Progress):
+    def __init__(self, title: str, total: float = 1) -> None:
         columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn()
         super().__init__(title, *columns, bars.TimeRemainingColumn(), console=console)
-        self._task = self.add_task(title, total=images)
+        self._task = self.add_task(title, total=total)
 
-    def advanced(self, images_done: float) -> None:
-        self.update(self._task, completed=images_done)
+    def advanced(self, done: float, total: float | None = None) -> None:
+        self.update(self._task, completed=done, total=total)
 
     def failed(self, error: Exception) -> None:
         console.print(str(error), style="red")
@@ -89,7 +89,7 @@ class Run:
     def execute(self, job: Job, model: Classifier, fit: Any = None) -> None:
         """Run the job. If any file cannot be read, finish the others and exit with code 1."""
         total = len(self.inputs)
-        with _ProgressBar(self.command, total) as bar:
+        with ProgressBar(self.command, total) as bar:
             failures = run_job(job, model, self.inputs, self.folder, bar, fit=fit and fit.value)
         for line in job.finish(self.folder.path):
             typer.echo(line)

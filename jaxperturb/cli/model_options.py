@@ -27,13 +27,18 @@ def _numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
         raise ValueError(f"--{option} takes numbers, such as {example}, not {text!r}.") from None
 
 
+def parse_shape(text: str) -> list[int]:
+    sizes = _numbers("input-shape", text, int, "224 or 320x224")
+    return sizes * 2 if len(sizes) == 1 else sizes
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[
         str,
         _option(
             "A timm name, torchvision:NAME, a Hugging Face OWNER/NAME, package.module:function, "
-            "a torch.export file, or a saved model."
+            "a torch.export file, a checkpoint of train, or a saved model."
         ),
     ] = DEFAULT_MODEL
     weights: Annotated[Path | None, _option("Your own state dict for that network.")] = None
@@ -56,8 +61,7 @@ class ModelOptions:
             lines = self.class_names.read_text(encoding="utf-8-sig").splitlines()
             given["class_names"] = [line.strip() for line in lines if line.strip()]
         if self.input_shape:
-            sizes = _numbers("input-shape", self.input_shape, int, "224 or 320x224")
-            given["input_shape"] = sizes * 2 if len(sizes) == 1 else sizes
+            given["input_shape"] = parse_shape(self.input_shape)
         for name, text in (("mean", self.mean), ("std", self.std)):
             given[name] = _numbers(name, text, float, "0.5,0.5,0.5") if text else None
         return {name: value for name, value in given.items() if value is not None}

@@ -49,7 +49,7 @@ def validate(
         found = torch_bridge.load_source(source.model, **options)
         if random_weights:
             randomize(found)
-        model = torch_bridge.convert(**vars(found))
+        model = found.classifier()
         images = load_images(paths, model) if paths else sample_images(model.input_shape, 3)
         parity = torch_bridge.compare(found.module, model, images)
         checks = [*(parity.layers if layers else ()), *parity.checks]

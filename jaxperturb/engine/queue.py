@@ -79,7 +79,7 @@ class Queue:
             new, waiting = np.split(waiting, [(held == _EMPTY).sum()])
             parts = [admit(new[first : first + size]) for first in range(0, len(new), size)]
             arrivals = parts + arrivals[len(parts) :]
-            order, held = _deal(held, new)
+            order, held = _deal(held, np.stack([pool.taken for pool in pools]), new)
             pools = self.compiled(slots.regroup, pools + arrivals, order)
 
             count = int((held != _EMPTY).sum())
@@ -116,13 +116,15 @@ class Queue:
             return list(threads.map(lambda call: jax.block_until_ready(call()), calls))
 
 
-def _deal(held: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _deal(held: np.ndarray, taken: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Share the active and the new rows evenly among the lanes.
 
     Returns where each place is filled from, with the new rows after the held ones, and its row.
     """
     candidates = np.concatenate([held.ravel(), new])
-    sources = np.flatnonzero(candidates != _EMPTY)
+    # In order of progress, so that no image is always in the lane that has one more.
+    sources = np.argsort(-np.pad(taken.ravel(), (0, len(new))), kind="stable")
+    sources = sources[candidates[sources] != _EMPTY]
     padded = np.pad(sources, (0, held.size - len(sources)), constant_values=_EMPTY)
     order = padded.reshape(held.shape[::-1]).T
     return order, np.where(order == _EMPTY, _EMPTY, candidates[order])

@@ -1,4 +1,4 @@
-"""Derive the frozen form of a graph: the same logits and input gradients, sooner."""
+"""Derive the fast forms of a graph: the same logits and gradients, sooner."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.graph.operators import FROZEN
+from jaxperturb.graph.operators import OPERATORS
 from jaxperturb.graph.planar import use_planar_kernels
 from jaxperturb.graph.rewrite import Rewrite
 from jaxperturb.graph.structure import INPUT, Graph, Node
@@ -41,8 +41,7 @@ def _pool_before_relu(rewrite: Rewrite) -> None:
             rewrite.nodes[pool.name] = Node(pool.name, "relu", (early.name,), pool.shape)
 
 
-def _use_cpu_kernels(rewrite: Rewrite, long_job: bool) -> None:
-    use_planar_kernels(rewrite)
+def _freeze_products(rewrite: Rewrite, long_job: bool) -> None:
     for node in rewrite.matching("conv", "linear"):
         x, weight_name, *bias = node.inputs
         (weight,), shape = rewrite.read([weight_name]), rewrite.shapes[x]
@@ -56,8 +55,11 @@ def _use_cpu_kernels(rewrite: Rewrite, long_job: bool) -> None:
         rewrite.nodes[node.name] = node._replace(
             op=f"frozen_{node.op}", inputs=inputs, settings=(("plan", plan),)
         )
+
+
+def _use_lean_forms(rewrite: Rewrite) -> None:
     for node in list(rewrite.nodes.values()):
-        if f"lean_{node.op}" in FROZEN:
+        if f"lean_{node.op}" in OPERATORS:
             rewrite.nodes[node.name] = node._replace(op=f"lean_{node.op}")
     for node in rewrite.matching("max_pool", "sum_pool"):
         if prod(dict(node.settings)["window"].size) <= MAX_UNROLLED_TAPS:
@@ -80,10 +82,24 @@ def freeze(
     _pool_before_relu(rewrite)
     rewrite.prune()
     if device.platform == "cpu":
-        _use_cpu_kernels(rewrite, long_job)
+        use_planar_kernels(rewrite)
+        _freeze_products(rewrite, long_job)
+        _use_lean_forms(rewrite)
     rewrite.prune()
     kept = tuple(
         layer for layer in graph.layers if layer.node in rewrite.nodes or layer.node == INPUT
     )
     frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=kept)
     return frozen, jax.device_put(rewrite.weights, device)
+
+
+def for_training(graph: Graph, device: jax.Device, keep: Collection[str]) -> Graph:
+    """The form that reads the same weights and has their gradients. Nodes in `keep` remain."""
+    rewrite = Rewrite(graph, {}, [graph.output, *keep])
+    _pool_before_relu(rewrite)
+    rewrite.prune()
+    if device.platform == "cpu":
+        use_planar_kernels(rewrite)
+        _use_lean_forms(rewrite)
+    rewrite.prune()
+    return replace(graph, nodes=tuple(rewrite.nodes.values()), layers=())

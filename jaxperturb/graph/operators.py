@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.ops import gabor, lean, planar, pool
+from jaxperturb.ops import gabor, lean, planar, pool, training
 from jaxperturb.ops.conv import conv
 from jaxperturb.ops.frozen_conv import ConvPlan, frozen_conv
 from jaxperturb.ops.kinks import absolute, clamp
+from jaxperturb.ops.trained_conv import trained_conv
 from jaxperturb.ops.windows import Window
 
 Operator = Callable[..., Array]
@@ -211,7 +213,16 @@ FROZEN: dict[str, Operator] = {
     "unrolled_sum_pool": lambda x, *, window: pool.unrolled_sum_pool(window, x.shape[1:3], x),
 }
 
-OPERATORS = PLAIN | FROZEN
+# Only training uses these. A "lean_" form stands in for its operator on a CPU.
+TRAINING: dict[str, Callable[..., Any]] = {
+    "dropout": training.dropout,
+    "train_batch_norm": training.batch_norm,
+    "item": lambda values, *, index: values[index],
+    "lean_train_batch_norm": partial(training.batch_norm, lean=True),
+    "lean_conv": lambda x, w, b=None, *, window, groups: _add_bias(trained_conv(window, x, w), b),
+}
+
+OPERATORS = PLAIN | FROZEN | TRAINING
 
 
 def find_operator(name: str) -> Operator:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -65,6 +66,12 @@ class Graph:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
+
+    def value_count(self, weights: Mapping[str, Array]) -> int:
+        """The values that one image's forward pass makes, a Gabor layer's responses included."""
+        gabors = [node for node in self.nodes if node.op == "gabor"]
+        responses = [prod(n.shape[:2]) * len(weights[str(n.inputs[1])]) for n in gabors]
+        return sum(map(prod, self.shapes.values())) + sum(responses)
 
     def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:
         return self.probe(weights, x, {})[0]

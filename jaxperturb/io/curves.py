@@ -22,7 +22,8 @@ def curve_rows(eps: Sequence[float], found: Robustness) -> list[Row]:
     return [(0.0, round(100 * found.clean_accuracy, 6), 0.0), *sorted(attacked)]
 
 
-def save(folder: Path, eps: Sequence[float], found: Robustness) -> list[Row]:
+def save(folder: Path, eps: Sequence[float], found: Robustness) -> list[str]:
+    """Write the table and the plot. Returns the table and any warnings, as lines to print."""
     rows = curve_rows(eps, found)
     with replacing(folder / CURVE_TABLE) as path, path.open("w", newline="") as file:
         csv.writer(file).writerows([("epsilons", "test_set_accs", "flip_rates"), *rows])
@@ -33,9 +34,6 @@ def save(folder: Path, eps: Sequence[float], found: Robustness) -> list[Row]:
     )
     with replacing(folder / CURVE_PLOT) as path:
         plot.save(path)
-    return rows
-
-
-def as_text(rows: Sequence[Row]) -> list[str]:
     lines = [f"{eps:10.5g} {accuracy:8.2f}% {flips:9.2f}%" for eps, accuracy, flips in rows]
-    return [f"{'eps':>10} {'accuracy':>9} {'flip rate':>10}", *lines]
+    warnings = [f"Warning: {sign}" for sign in found.warnings]
+    return [f"{'eps':>10} {'accuracy':>9} {'flip rate':>10}", *lines, *warnings]

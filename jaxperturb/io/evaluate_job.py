@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxperturb.attack.robustness import Robustness, robustness
+from jaxperturb.attack.robustness import Robustness, joined, robustness, without_examples
 from jaxperturb.batching import Progress
 from jaxperturb.classes import class_name
 from jaxperturb.classifier import Classifier
@@ -54,7 +54,7 @@ class EvaluateJob(Job):
             self.model, images, labels, ids=ids, progress=progress, **self.options
         )
         found = jax.device_get(found)
-        self.parts.append(replace(found, adversarial=np.empty(0)))
+        self.parts.append(without_examples(found))
         return (self._outcome(item, found, index) for index, item in enumerate(inputs))
 
     def _outcome(self, item: Input, found: Any, index: int) -> Outcome:
@@ -79,10 +79,8 @@ class EvaluateJob(Job):
         return Outcome(row, {}, {}, files)
 
     def finish(self, folder: Path) -> list[str]:
-        joined = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *self.parts)
-        whole = replace(joined, eps=self.parts[0].eps)
-        rows = curves.save(folder, self.options["eps"], whole)
+        whole = joined(self.parts)
         summary = {"images": len(whole.correct), "warnings": whole.warnings}
         with replacing(folder / SUMMARY) as path:
             path.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-        return [*curves.as_text(rows), *(f"Warning: {sign}" for sign in whole.warnings)]
+        return curves.save(folder, self.options["eps"], whole)

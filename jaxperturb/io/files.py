@@ -1,7 +1,7 @@
 """Writing files so that a crash never leaves half of one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,3 +18,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, patterns: Iterable[str]) -> None:
+    """The temporary files of `replacing` that a killed process left, for these names."""
+    for pattern in patterns:
+        for file in folder.glob(f".[0-9]*-{pattern}"):
+            file.unlink()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxperturb.io.datasets import Dataset
+from jaxperturb.datasets import Dataset
 from jaxperturb.io.run_folder import ADVERSARIAL, is_run_folder
 
 

@@ -88,6 +88,7 @@ class _Table(NamedTuple):
     rows: list[list[str]]
     file_column: int
     named: int
+    is_clear: bool
 
 
 def _read(lines: Sequence[str], separator: str, known: set[str]) -> _Table:
@@ -96,15 +97,21 @@ def _read(lines: Sequence[str], separator: str, known: set[str]) -> _Table:
     columns = list(zip_longest(*rows, fillvalue="")) or [()]
     # Numbered files can be mistaken for class indices, so a heading settles which is which.
     counts = [
-        len(known.intersection(map(_path_key, column))) * (_heading_rank(column) is None)
+        len(known.intersection(map(_path_key, column))) * (not _is_headed_as_labels(column))
         for column in columns
     ]
-    return _Table(rows, counts.index(max(counts)), max(counts))
+    most = max(counts)
+    best = [index for index, count in enumerate(counts) if count == most]
+    # Two columns of names, such as a path and a stem, are harmless. Two of numbers are not.
+    numeric = [
+        i for i in best if all(cell.isdecimal() for cell in known.intersection(columns[i]) or [""])
+    ]
+    chosen = next((index for index in best if index not in numeric), best[0])
+    return _Table(rows, chosen, most, chosen not in numeric or len(numeric) == 1)
 
 
-def _heading_rank(cells: Sequence[str]) -> int | None:
-    words = {cell.casefold() for cell in cells[:20]}
-    return next((rank for rank, heading in enumerate(_HEADINGS) if heading in words), None)
+def _is_headed_as_labels(column: Sequence[str]) -> bool:
+    return any(cell.casefold() in _HEADINGS for cell in column[:20])
 
 
 def _label_column(
@@ -147,6 +154,10 @@ def labels_from_table(
     matches = [line for line, key in enumerate(keys) if key in owners]
     if not matches:
         raise ValueError(f"No column of {path} names any of the images, such as {inputs[0].path}.")
+    if not table.is_clear:
+        raise ValueError(
+            f"Either of two columns in {path} could name the numbered files. Head one 'label'."
+        )
     rows = [table.rows[line] for line in matches]
     label_column = _label_column(path, table.rows[: matches[0]], rows, table.file_column, column)
 

@@ -1,6 +1,6 @@
 """Runs a command's job over image files, batch by batch, into a run folder."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from jaxperturb.batching import Progress, map_in_order
+from jaxperturb.batching import Progress, map_in_order, share_of
 from jaxperturb.classifier import Classifier
 from jaxperturb.io.images import UnreadableImageError, fit_pixels, load_image
 from jaxperturb.io.inputs import Input
@@ -54,7 +54,7 @@ class Job:
 class Observer(Protocol):
     """Told how a run goes."""
 
-    def advanced(self, images_done: float) -> None: ...
+    def advanced(self, done: float, total: float | None = None) -> None: ...
 
     def failed(self, error: UnreadableImageError) -> None: ...
 
@@ -90,7 +90,7 @@ def run_job(
         loaded = list(zip(batch, map_in_order(read, batch, usable_cores()), strict=True))
         readable = [item for item, image in loaded if isinstance(image, np.ndarray)]
         images = [image for _, image in loaded if isinstance(image, np.ndarray)]
-        progress = _share_of(observer.advanced, first, len(batch))
+        progress = share_of(observer.advanced, first, len(batch), len(inputs))
         outcomes = iter(job(np.stack(images), readable, progress) if images else ())
         # The folder is touched only once there is a result, so a typo cannot cost an earlier run.
         waiting += loaded
@@ -109,10 +109,6 @@ def run_job(
     if not done:
         raise ValueError("None of the images could be read.")
     return len(inputs) - done
-
-
-def _share_of(advanced: Callable[[float], None], first: int, count: int) -> Progress:
-    return lambda done, total: advanced(first + count * done / max(total, 1))
 
 
 def _describe(model: Classifier, fit: Fit | None) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Capacity(NamedTuple):
     lanes: int
     batch: int
     overhead: float
-    rate: float
+    rate: float = 1000.0
 
 
 def default_device() -> jax.Device:

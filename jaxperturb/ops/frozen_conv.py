@@ -1,8 +1,9 @@
 """A convolution with fixed weights for the CPU, whose input gradient is a forward kernel too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ class _Transpose:
     input_size: Pair
     kernel: Kernel
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         raise NotImplementedError
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
@@ -30,7 +31,7 @@ class _Transpose:
 class _Flipped(_Transpose):
     """At stride 1: the same convolution with its weights turned round."""
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         by_group = weight[::-1, ::-1].reshape(*weight.shape[:3], self.kernel.groups, -1)
         swapped = by_group.swapaxes(2, 4)
         return self.kernel.prepare(swapped.reshape(*swapped.shape[:3], -1))
@@ -42,14 +43,16 @@ class _Flipped(_Transpose):
 class _Blocks(_Transpose):
     """One convolution that yields a stride × stride block of input pixels at each position."""
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         size, _, ((top, _), (left, _)), _ = self.kernel.window
-        inputs, outputs = weight.shape[2:]
-        blocks = np.zeros((*size, outputs, *self.window.stride, inputs), weight.dtype)
-        phases = product(enumerate(self.window.phases(0)), enumerate(self.window.phases(1)))
-        for (r, row_taps), (c, column_taps) in phases:
-            for (i, down), (j, right) in product(row_taps, column_taps):
-                blocks[top + down, left + right, :, r, c] = weight[i, j].T
+        # Where no tap belongs, the index points to a row or column of zeros past the end.
+        rows, columns = (np.full((size[axis], self.window.stride[axis]), -1) for axis in (0, 1))
+        for axis, (indices, origin) in enumerate([(rows, top), (columns, left)]):
+            for phase, taps in enumerate(self.window.phases(axis)):
+                for tap, shift in taps:
+                    indices[origin + shift, phase] = tap
+        padded = weight.__array_namespace__().pad(weight, ((0, 1), (0, 1), (0, 0), (0, 0)))
+        blocks = padded[rows[:, None, :, None], columns[None, :, None]].transpose(0, 1, 5, 2, 3, 4)
         return self.kernel.prepare(blocks.reshape(*blocks.shape[:3], -1))
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
@@ -61,7 +64,7 @@ class _Blocks(_Transpose):
 class _Scattered(_Transpose):
     """One matrix product for all taps, each of which is then added at its own place."""
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         groups = self.kernel.groups
         by_tap = weight.reshape(-1, groups, weight.shape[3] // groups).transpose(2, 1, 0)
         return self.kernel.prepare(by_tap.reshape(1, 1, len(by_tap), -1))
@@ -78,7 +81,7 @@ class _Scattered(_Transpose):
 
 
 class _ScatteredDepthwise(_Transpose):
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         return self.kernel.prepare(weight)
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
@@ -87,11 +90,9 @@ class _ScatteredDepthwise(_Transpose):
         )
 
 
-def _choose_transpose(
-    forward: Kernel, channels: Pair, input_size: Pair, *, long_job: bool
-) -> _Transpose:
+def _choose_transpose(forward: Kernel, channels: Pair, input_size: Pair, **job: Any) -> _Transpose:
     window, groups, (inputs, outputs) = forward.window, forward.groups, channels
-    choose = partial(choose_kernel, input_size=window.output_size(input_size), long_job=long_job)
+    choose = partial(choose_kernel, input_size=window.output_size(input_size), **job)
     transposed = window.transposed(input_size)
     if window.stride == (1, 1):
         flipped = window._replace(padding=transposed.padding)
@@ -112,14 +113,21 @@ class ConvPlan:
     backward: _Transpose
 
 
+def choose_plan(
+    shape: Sequence[int], window: Window, groups: int, input_size: Pair, **job: Any
+) -> ConvPlan:
+    """The kernels for weights of this shape. `job` holds the keywords of `choose_kernel`."""
+    channels = shape[2] * groups, shape[3]
+    forward = choose_kernel(window, groups, channels, input_size, **job)
+    return ConvPlan(forward, _choose_transpose(forward, channels, input_size, **job))
+
+
 def plan_conv(
     weight: np.ndarray, window: Window, groups: int, input_size: Pair, *, long_job: bool
 ) -> tuple[ConvPlan, np.ndarray, np.ndarray]:
-    """Choose the kernels by shape, and return them with the weights that each one takes."""
-    channels = weight.shape[2] * groups, weight.shape[3]
-    forward = choose_kernel(window, groups, channels, input_size, long_job=long_job)
-    backward = _choose_transpose(forward, channels, input_size, long_job=long_job)
-    return ConvPlan(forward, backward), forward.prepare(weight), backward.prepare(weight)
+    """Choose the kernels, and return them with the weights that each one takes."""
+    plan = choose_plan(weight.shape, window, groups, input_size, long_job=long_job)
+    return plan, plan.forward.prepare(weight), plan.backward.prepare(weight)
 
 
 @partial(jax.jit, static_argnums=0)

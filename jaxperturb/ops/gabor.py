@@ -1,6 +1,9 @@
 """The Gabor layer (Pérez, Alfarra, Jeanneret, Bibi, Thabet, Ghanem and Arbeláez, ECCV 2020)."""
 
+from functools import partial
 from math import prod
+from numbers import Integral
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +17,12 @@ from jaxperturb.ops.windows import Pair, Window
 
 # On a CPU, images go through the layer in groups whose filter responses are at most this many.
 _RESPONSES = 2**20
+
+
+def as_pair(value: Any) -> Any:
+    """(rows, columns), from that or from one value for both."""
+    first, second = (value, value) if isinstance(value, Integral) else value
+    return first, second
 
 
 def rotated_grids(size: Pair, orientations: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -45,7 +54,7 @@ def gabor_filters(
         alphas: Q = F·orientations + E scales, by default ones.
         extra_kernels: E, the number of families that have the angle 0 only.
     """
-    shape = (size, size) if isinstance(size, int) else size
+    shape = as_pair(size)
     wave, phase, sigma, gamma = parts = [
         jnp.reshape(jnp.asarray(p), (-1, 1, 1, 1)) for p in (lambdas, psis, sigmas, gammas)
     ]
@@ -102,3 +111,9 @@ def grouped_layer(
 
     y = lax.map(run, x.reshape(-1, group, *x.shape[1:]))
     return y.reshape(count, *y.shape[2:])
+
+
+def layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window: Window) -> Array:
+    """Whichever form suits the device that the caller's program is compiled for."""
+    on_cpu, elsewhere = (partial(form, window=window) for form in (grouped_layer, plain_layer))
+    return lax.platform_dependent(x, bank, mixing, bias, cpu=on_cpu, default=elsewhere)

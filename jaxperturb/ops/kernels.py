@@ -1,12 +1,13 @@
 """Ways to compute one convolution on a CPU, and the choice among them by shape.
 
-A kernel rearranges the (kh, kw, C / groups, K) weights once, in NumPy, and then runs in JAX.
+A kernel rearranges the (kh, kw, C / groups, K) weights and then runs in JAX. It does the
+first once, in NumPy, if the weights are frozen, and otherwise in JAX on every step.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxperturb.ops import winograd
@@ -24,7 +25,7 @@ class Kernel:
     window: Window
     groups: int = 1
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         return weight
 
     def __call__(self, x: Array, weight: Array) -> Array:
@@ -37,13 +38,14 @@ class Widened(Kernel):
 
     pixels: int = 2
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         stride, last = self.window.stride[1], self.pixels - 1
+        xp = weight.__array_namespace__()
         shifted = [
-            np.pad(weight, ((0, 0), (p * stride, (last - p) * stride), (0, 0), (0, 0)))
+            xp.pad(weight, ((0, 0), (p * stride, (last - p) * stride), (0, 0), (0, 0)))
             for p in range(self.pixels)
         ]
-        return np.concatenate(shifted, axis=3)
+        return xp.concatenate(shifted, axis=3)
 
     def __call__(self, x: Array, weight: Array) -> Array:
         rows, columns = self.window.output_size(x.shape[1:3])
@@ -68,7 +70,7 @@ class Product(Kernel):
 
     weights_first: bool = False
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         return self._matrices(weight.reshape(-1, weight.shape[3]))
 
     def __call__(self, x: Array, weight: Array) -> Array:
@@ -84,10 +86,10 @@ class Product(Kernel):
         split = jnp.moveaxis(y.reshape(self.groups, -1, *y.shape[1:]), 0, 3)
         return split.reshape(*split.shape[:3], -1) if self.groups > 1 else y
 
-    def _matrices(self, weight: np.ndarray) -> np.ndarray:
+    def _matrices(self, weight: Any) -> Any:
         """(..., inputs, K) to a matrix for each group, or to one matrix if there is only one."""
         if self.groups > 1:
-            weight = np.moveaxis(weight.reshape(*weight.shape[:-1], self.groups, -1), -2, -3)
+            weight = weight.reshape(*weight.shape[:-1], self.groups, -1).swapaxes(-2, -3)
         return weight.swapaxes(-1, -2) if self.weights_first else weight
 
     def _multiply(self, rows: Array, matrices: Array) -> Array:
@@ -104,7 +106,7 @@ class Product(Kernel):
 class Winograd(Product):
     """A 3×3 or 5×5 convolution as 36 matrix products over transformed tiles."""
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         return winograd.transform_weights(self._matrices(weight))
 
     def __call__(self, x: Array, weight: Array) -> Array:
@@ -118,7 +120,7 @@ class Winograd(Product):
 class Depthwise(Kernel):
     """One filter for each channel, as shifted multiply-adds."""
 
-    def prepare(self, weight: np.ndarray) -> np.ndarray:
+    def prepare(self, weight: Any) -> Any:
         return weight.reshape(-1, 1, 1, 1, self.groups)
 
     def __call__(self, x: Array, weight: Array) -> Array:
@@ -127,28 +129,38 @@ class Depthwise(Kernel):
 
 
 def choose_kernel(
-    window: Window, groups: int, channels: Pair, input_size: Pair, *, long_job: bool
+    window: Window,
+    groups: int,
+    channels: Pair,
+    input_size: Pair,
+    *,
+    long_job: bool,
+    images: int = 4,
 ) -> Kernel:
-    """The fastest kernel for (input, output) `channels`. Only a long job pays for Winograd."""
+    """The fastest kernel for (input, output) `channels`. Only a long job pays for Winograd.
+
+    About this many `images` share one reading of the weights.
+    """
     inputs, outputs = channels[0] // groups, channels[1] // groups
     output_size = window.output_size(input_size)
     pixels, heavy = output_size[0] * output_size[1], inputs * outputs >= 256**2
     if groups > 1 and inputs == outputs == 1:
         return Depthwise(window, groups)
     if window.size == (1, 1):
-        return Product(window, groups, weights_first=heavy and pixels <= 64)
+        return Product(window, groups, weights_first=heavy and images * pixels <= 256)
 
+    least_side = 4 if images >= 32 else 6
     dense = window.stride == window.dilation == (1, 1)
-    if long_job and dense and window.size in ((3, 3), (5, 5)) and min(output_size) >= 6:
+    if long_job and dense and window.size in ((3, 3), (5, 5)) and min(output_size) >= least_side:
         # The transforms cost by the channel, and the products that they save by the pair.
         wide = inputs * outputs >= 24 * (inputs + outputs)
         if wide or (groups > 1 and (pixels > 256 or min(inputs, outputs) >= 32)):
             rows, columns = winograd.tile_counts(window, output_size)
-            return Winograd(window, groups, weights_first=heavy and rows * columns <= 9)
+            return Winograd(window, groups, weights_first=heavy and images * rows * columns <= 36)
     if groups > 1:
         return Product(window, groups)
     if outputs <= NARROW and window.dilation == (1, 1):
         return Widened(window, pixels=NARROW // outputs + 1)
     if heavy and pixels <= 256 and window.size == (3, 3):
-        return Product(window, weights_first=True)
+        return Product(window, weights_first=images * pixels <= 1024)
     return Kernel(window)

@@ -1,6 +1,7 @@
 """Winograd convolution on 6×6 tiles (Lavin and Gray, 2016): F(4, 3) and F(2, 5)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,12 +30,20 @@ def tile_counts(window: Window, output_size: Pair) -> Pair:
     return ceil_div(output_size[0], step), ceil_div(output_size[1], step)
 
 
-def transform_weights(weight: np.ndarray) -> np.ndarray:
-    """(k, k, ...) to (36, ...)."""
-    size = len(weight)
+def _weight_transform(size: int) -> np.ndarray:
     transform = _ROW_SCALES[:, None] * _evaluation(size)
-    both_axes = np.kron(transform, transform).astype(weight.dtype)
-    return (both_axes @ weight.reshape(size * size, -1)).reshape(-1, *weight.shape[2:])
+    return np.kron(transform, transform).astype(np.float32)
+
+
+def transform_weights(weight: Any) -> Any:
+    """(k, k, ...) to (36, ...), in NumPy or in JAX."""
+    size = len(weight)
+    return (_weight_transform(size) @ weight.reshape(size**2, -1)).reshape(-1, *weight.shape[2:])
+
+
+def weight_gradient(gradient: Array, size: int) -> Array:
+    """The transpose of `transform_weights`, to (k·k, values)."""
+    return _weight_transform(size).T @ gradient.reshape(TILE * TILE, -1)
 
 
 def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
@@ -69,3 +78,13 @@ def from_tiles(products: Array, window: Window, output_size: Pair) -> Array:
     y = products.reshape(TILE, TILE, -1, *tile_counts(window, output_size), products.shape[-1])
     y = _combine(transform, jnp.unstack(y), 3)
     return merge_blocks(_combine(transform, jnp.unstack(y), 4), output_size)
+
+
+def gradient_tiles(gradient: Array, window: Window) -> Array:
+    """The transpose of `from_tiles`: (N, h, w, K) to (36, tiles, K)."""
+    step = TILE + 1 - window.size[0]
+    y = lax.optimization_barrier(pad(gradient, [(0, -side % step) for side in gradient.shape[1:3]]))
+    for _ in range(2):
+        parts = [lax.slice_in_dim(y, k, None, step, 2) for k in range(step)]
+        y = _combine(_evaluation(step), parts, 0)
+    return y.reshape(TILE * TILE, -1, y.shape[-1])

@@ -29,6 +29,8 @@ def test_a_true_model_passes_every_check(cli, photo):
         "pixel-mask gradient",
         "meaningful update",
         "grad-cam",
+        "pgd update",
+        "fool gradient",
     )
     assert all(row in output for row in rows)
     assert "MISMATCH" not in output
@@ -51,7 +53,7 @@ def test_a_faulty_conversion_fails_with_its_layer(cli, monkeypatch):
         model.weights["2.bias"] *= 1.1
         return model
 
-    monkeypatch.setattr(tb, "convert", convert)
+    monkeypatch.setattr(tb.zoo, "convert", convert)
     assert "first layer that departs is '2'" in cli("validate", *TINY, "--no-methods", code=1)
 
 

@@ -1,37 +1,52 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
 from jaxperturb.batching import compile_for
+from jaxperturb.ops import planar
 from jaxperturb.ops.frozen_conv import frozen_conv, plan_conv
+from jaxperturb.ops.trained_conv import trained_conv
 from jaxperturb.ops.windows import Window
 from tests.helpers import assert_close, channels_first, channels_last, random_array
+
+
+def torch_conv(x, weight, window, groups=1):
+    """The output, a direction, and the gradients along it for the input and the weight."""
+    source = channels_first(x).double().requires_grad_()
+    padded = functional.pad(source, (*window.padding[1], *window.padding[0]))
+    filters = torch.tensor(weight).double().requires_grad_()
+    geometry = window.stride, 0, window.dilation, groups
+    y = functional.conv2d(padded, filters.permute(3, 2, 0, 1), None, *geometry)
+    direction = random_array(*channels_last(y).shape, seed=2)
+    y.backward(channels_first(direction).double())
+    return channels_last(y), direction, channels_last(source.grad), filters.grad
+
+
+def check_passes(function, x, weights, expected):
+    @jax.jit
+    def both_passes(x, weights, direction):
+        y, pull_back = jax.vjp(function, x, weights)
+        return y, direction, *pull_back(direction)
+
+    arguments = x, weights, expected[1]
+    for ours, theirs in zip(
+        compile_for(both_passes, *arguments)(*arguments), expected, strict=False
+    ):
+        assert_close(ours, theirs)
 
 
 def check_against_torch(window, channels, size, groups=1, batch=3):
     x = random_array(batch, *size, channels[0])
     weight = random_array(*window.size, channels[0] // groups, channels[1], seed=1)
     plan, *weights = plan_conv(weight, window, groups, size, long_job=True)
-
-    source = channels_first(x).double().requires_grad_()
-    padded = functional.pad(source, (*window.padding[1], *window.padding[0]))
-    filters = torch.tensor(weight).permute(3, 2, 0, 1).double()
-    expected = functional.conv2d(padded, filters, None, window.stride, 0, window.dilation, groups)
-    direction = random_array(*channels_last(expected).shape, seed=2)
-    expected.backward(channels_first(direction).double())
-
-    @jax.jit
-    def both_passes(x, weights, direction):
-        y, pull_back = jax.vjp(lambda x: frozen_conv(plan, x, *weights), x)
-        return y, pull_back(direction)[0]
-
-    y, gradient = compile_for(both_passes, x, weights, direction)(x, weights, direction)
-    assert_close(y, channels_last(expected))
-    assert_close(gradient, channels_last(source.grad))
+    expected = torch_conv(x, weight, window, groups)[:3]
+    check_passes(lambda x, weights: frozen_conv(plan, x, *weights), x, weights, expected)
     return plan
 
 
@@ -89,3 +104,31 @@ def test_short_jobs_do_not_pay_for_winograd():
     weight = np.zeros((3, 3, 64, 64), np.float32)
     plan, *_ = plan_conv(weight, square(3, 1, 1), 1, (56, 56), long_job=False)
     assert type(plan.forward).__name__ == type(plan.backward.kernel).__name__ == "Kernel"
+
+
+@pytest.mark.parametrize(
+    ("window", "channels", "shape"),
+    [
+        (square(3, 1, 1), (48, 64), (64, 17, 18)),  # Winograd, in two groups
+        (square(5, 1, 2), (48, 64), (2, 7, 6)),
+        (square(3, 1, 1), (256, 256), (3, 2, 2)),
+        (square(3, 2, 1), (32, 48), (3, 7, 8)),
+        (square(11, 4, 5), (3, 24), (2, 15, 18)),
+        (square(3, 1, 1), (3, 16), (2, 6, 5)),
+    ],
+)
+def test_a_trained_convolution_has_both_of_torchs_gradients(window, channels, shape):
+    x, weight = random_array(*shape, channels[0]), random_array(*window.size, *channels, seed=1)
+    check_passes(partial(trained_conv, window), x, weight, torch_conv(x, weight, window))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(size=pairs(1, 5), padding=st.tuples(pairs(0, 3), pairs(0, 3)), plane=pairs(5, 9))
+def test_a_planar_convolution_has_both_of_torchs_gradients(size, padding, plane):
+    window = Window(size, padding=padding)
+    x, weight = random_array(9, *plane, 2), random_array(*size, 2, 3, seed=1)
+
+    def conv(x, weight):
+        return planar.swap(planar.conv(planar.swap(x), weight, window=window))
+
+    check_passes(conv, x, weight, torch_conv(x, weight, window))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
 
 import torch
-import torchvision
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -117,6 +116,8 @@ def _first(channels: int, *, bias: bool) -> nn.Conv2d:
 
 
 def _vgg16(shape: Sequence[int], classes: int, conv: Convolution) -> nn.Module:
+    import torchvision  # takes a second
+
     with torch.device("meta"):  # its own classifier has 120 million weights
         net = torchvision.models.vgg16(init_weights=False)
     net.features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])
@@ -130,6 +131,8 @@ def _vgg16(shape: Sequence[int], classes: int, conv: Convolution) -> nn.Module:
 
 
 def _resnet18(shape: Sequence[int], classes: int, conv: Convolution) -> nn.Module:
+    import torchvision
+
     net = torchvision.models.resnet18(num_classes=classes)
     net.conv1 = _first(shape[2], bias=False)
     return _Adapted(net, ["conv1", "layer1.0.conv1", "layer1.0.conv2"], shape[2], conv)

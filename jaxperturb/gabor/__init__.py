@@ -1,0 +1,1 @@
+"""Gabor layers, the networks of their paper, and training them."""

@@ -1,0 +1,82 @@
+"""A CPU convolution whose weights change: the frozen form's kernels, and a weight gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxperturb.ops import winograd
+from jaxperturb.ops.frozen_conv import ConvPlan, choose_plan
+from jaxperturb.ops.kernels import Winograd
+from jaxperturb.ops.windows import Window, gather_taps
+
+# A batch goes through a layer in groups of about this many values, which stay in the caches.
+_GROUP_VALUES = 2**19
+
+
+def _groups(x: Array, y_shape: tuple[int, ...], weight: Array) -> int:
+    """Into how many equal groups to cut the batch. Each group reads all the weights again."""
+    values = max(x.size, prod(y_shape))
+    wanted = values // max(_GROUP_VALUES, weight.size)
+    return max(n for n in range(1, max(1, min(wanted, len(x))) + 1) if len(x) % n == 0)
+
+
+def _cut(x: Array, groups: int) -> Array:
+    return x.reshape(groups, -1, *x.shape[1:])
+
+
+def _in_groups(kernel: Callable, x: Array, weight: Array, groups: int) -> Array:
+    weight = lax.optimization_barrier(weight)
+    y = lax.map(lambda part: kernel(part, weight), _cut(x, groups))
+    return y.reshape(-1, *y.shape[2:])
+
+
+def _over_rows(left: Array, right: Array) -> Array:
+    """leftᵀ @ right, for matrices in the last two axes."""
+    return lax.optimization_barrier(left.swapaxes(-1, -2)) @ right
+
+
+def _weight_gradient(plan: ConvPlan, x: Array, gradient: Array, groups: int) -> Array:
+    window, by_tiles = plan.forward.window, isinstance(plan.forward, Winograd)
+
+    def part(x: Array, gradient: Array) -> Array:
+        if by_tiles:
+            return _over_rows(
+                winograd.to_tiles(x, window), winograd.gradient_tiles(gradient, window)
+            )
+        taps = jnp.concatenate(gather_taps(x, window), axis=3)
+        return _over_rows(taps.reshape(-1, taps.shape[3]), gradient.reshape(-1, gradient.shape[3]))
+
+    parts = _cut(x, groups), _cut(gradient, groups)
+    if groups == 1:
+        total = part(x, gradient)
+    else:
+        zeros = jnp.zeros_like(jax.eval_shape(part, parts[0][0], parts[1][0]))
+        total, _ = lax.scan(lambda total, pair: (total + part(*pair), None), zeros, parts)
+    if by_tiles:
+        total = winograd.weight_gradient(lax.optimization_barrier(total), window.size[0])
+    return total.reshape(*window.size, x.shape[3], -1)
+
+
+def _plan(window: Window, x: Array, weight: Array) -> tuple[ConvPlan, int]:
+    size = x.shape[1], x.shape[2]
+    plan = choose_plan(weight.shape, window, 1, size, long_job=True, images=len(x))
+    return plan, _groups(x, (len(x), *window.output_size(size), weight.shape[3]), weight)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def trained_conv(window: Window, x: Array, weight: Array) -> Array:
+    plan, groups = _plan(window, x, weight)
+    return _in_groups(plan.forward, x, plan.forward.prepare(weight), groups)
+
+
+def _backward(window: Window, kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    (x, weight), (plan, groups) = kept, _plan(window, *kept)
+    by_input = _in_groups(plan.backward, gradient, plan.backward.prepare(weight), groups)
+    return by_input, _weight_gradient(plan, x, gradient, groups)
+
+
+trained_conv.defvjp(lambda window, x, w: (trained_conv(window, x, w), (x, w)), _backward)

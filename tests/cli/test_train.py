@@ -1,0 +1,165 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import jaxperturb as jp
+import torch_bridge as tb
+from jaxperturb.io import training_data
+
+TRAIN = "train -d bars.npz -a lenet --kernels1 2 --orientations 3 --train-batch 16 --lr 0.02"
+
+
+def _bars(count, seed):
+    """Class 0 has a bright row, and class 1 a bright column."""
+    random = np.random.default_rng(seed)
+    images, labels = random.integers(0, 60, (count, 16, 16), np.uint8), np.arange(count) % 2
+    images[::2, 6:9], images[1::2, :, 6:9] = 255, 255
+    return images, labels
+
+
+@pytest.fixture(autouse=True)
+def bars(tmp_path):
+    (x, y), (x_test, y_test) = _bars(100, 0), _bars(10, 1)
+    np.savez(
+        tmp_path / "bars.npz",
+        x_train=x,
+        y_train=y,
+        x_test=x_test,
+        y_test=y_test[:, None],
+        classes=["row", "column"],
+    )
+
+
+def _run(cli, options, code=0):
+    return cli(*f"{TRAIN} {options}".split(), code=code)
+
+
+def _contents(folder):
+    files = {path.name: torch.load(path) for path in Path(folder).glob("*.pth.tar")}
+    for content in files.values():
+        content["jaxperturb"] = torch.tensor(list(content["jaxperturb"].encode()))
+    return files, Path(folder, "log.txt").read_text(), sorted(os.listdir(folder))
+
+
+def test_it_writes_the_authors_files(cli, table):
+    output = _run(cli, "--epochs 6 --schedule 4 5 --wd 1e-4 --attack pgd --eps 0.01,1 -c run")
+    header, *rows = Path("run/log.txt").read_text().splitlines()
+    assert header == "Learning Rate\tTrain Loss\tValid Loss\tTrain Acc.\tValid Acc.\t"
+    assert [row.split("\t")[0] for row in rows] == ["0.020000"] * 4 + ["0.002000", "0.000200"]
+    assert rows[-1].endswith("\t100.000000\t") and "test accuracy 100.00%" in output
+    assert "arch: lenet | kernels1: 2" in Path("run/params.txt").read_text()
+    assert Path("run/kernels_epoch_6.pdf").read_bytes().startswith(b"%PDF")
+    assert Image.open("run/training.png").width > 600
+    assert [row["test_set_accs"] for row in table("run/attack_results.csv")][:2] == ["100.0"] * 2
+    assert table("run/attack_results.csv")[2]["flip_rates"] == "100.0"
+
+    saved = torch.load("run/checkpoint.pth.tar")
+    assert (saved["epoch"], saved["best_acc"], len(saved["state_dict"]["conv1.thetas"])) == (
+        6,
+        100,
+        3,
+    )
+    assert tb.load("run/model_best.pth.tar").class_names == ("row", "column")
+    before = _contents("run")[1:]
+    assert "test accuracy 100.00%" in cli("train", "-e", "--resume", "run/model_best.pth.tar")
+    assert "--resume" in _run(cli, "-c run", code=2)
+    assert "has --kernels1 2" in cli(
+        "train", "--resume", "run/checkpoint.pth.tar", "--kernels1", "3", code=2
+    )
+    assert _contents("run")[1:] == before
+
+
+class _Killed(BaseException):
+    pass
+
+
+def test_a_run_that_dies_at_any_write_resumes_to_the_same_end(cli, monkeypatch):
+    options = "--epochs 2 --schedule 1 --attack none"
+    monkeypatch.setattr("jaxperturb.io.train_folder.TrainFolder.write_plot", lambda *_: None)
+    replace, writes, fatal = Path.replace, [], None
+
+    def dying(self, target):
+        writes.append(target)
+        if len(writes) == fatal:
+            os.link(self, self.with_name(f".1-{Path(target).name}"))  # as a real kill leaves it
+            raise _Killed
+        return replace(self, target)
+
+    monkeypatch.setattr(Path, "replace", dying)
+    _run(cli, f"{options} -c whole")
+    expected = _contents("whole")
+    for fatal in range(1, len(writes) + 1):
+        writes.clear()
+        with pytest.raises(_Killed):
+            _run(cli, f"{options} -c {fatal}")
+        last = Path(f"{fatal}/checkpoint.pth.tar")
+        cli("train", "--resume", last) if last.exists() else _run(cli, f"{options} -c {fatal}")
+        found = _contents(str(fatal))
+        torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
+        assert found[1:] == expected[1:]
+    assert fatal > 8
+
+
+def test_divergence_stops_and_keeps_the_last_good_checkpoint(cli):
+    output = _run(cli, "--epochs 3 --schedule 1 --gamma 1e9 -c run", code=2)
+    assert "diverged in epoch 2" in output and "holds epoch 1" in output
+    run, _ = tb.load_checkpoint("run/checkpoint.pth.tar")
+    assert run.epochs == 1 and all(np.isfinite(w).all() for w in run.weights.values())
+
+
+def test_the_best_model_is_not_chosen_on_the_test_set_unless_asked(cli):
+    arrays = dict(np.load("bars.npz"))
+    np.savez("bars.npz", **arrays | {"y_test": 1 - arrays["y_test"]})
+    _run(cli, "--epochs 4 --attack none -c held")
+    run, _ = tb.load_checkpoint("held/checkpoint.pth.tar")
+    assert run.log[-1].valid_accuracy == 100 and run.steps == 4 * 6
+    _run(cli, "--epochs 4 --attack none -c test --select-on test")
+    assert tb.load_checkpoint("test/checkpoint.pth.tar")[0].log[-1].valid_accuracy == 0
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_class_folders(tmp_path, monkeypatch, in_memory):
+    monkeypatch.setattr(training_data, "MOST_IN_MEMORY", 10**6 * in_memory)
+    images, labels = _bars(4, 0)
+    for part, rows in {"Train": range(4), "val": [1]}.items():
+        for row in rows:
+            (folder := tmp_path / "set" / part / "ba"[labels[row]]).mkdir(
+                parents=True, exist_ok=True
+            )
+            Image.fromarray(images[row]).save(folder / f"{row}.png")
+    data, test = training_data.from_folders(tmp_path / "set")
+    assert isinstance(data.images, np.ndarray) == in_memory
+    assert (data.class_names, data.labels.tolist(), test.labels.tolist()) == (
+        ["a", "b"],
+        [0, 0, 1, 1],
+        [0],
+    )
+    assert np.array_equal(data.take([3, 0]).loaded().images[..., 2], images[[2, 1]])
+
+
+def test_a_split_loses_and_repeats_nothing():
+    rest, held = jp.Dataset(np.arange(50), np.arange(50)).split(7)
+    assert len(held.labels) == 7 and sorted([*rest.images, *held.labels]) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--kernels3 1", "only 2 layers"),
+        ("-a vgg16", "too small"),
+        ("-a vgg19", "'wide-resnet'"),
+        ("-d mnost", "an .npz or a folder"),
+        ("-d absent.npz", "missing, damaged"),
+        ("--lr -1", "lr is a number"),
+        ("--holdout 100", "Cannot hold out"),
+        ("--eps 8", "8/255?"),
+        ("-e", "needs the checkpoint"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(cli, options, message):
+    assert message in _run(cli, f"{options} -c run", code=2)
+    assert not Path("run").exists()

@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import pytest
+
+from jaxperturb.io.inputs import Input
+from jaxperturb.io.labels import Classes, labels_from_folders, labels_from_table
+from torch_bridge.datasets import wordnet_ids
+
+NAMED = Classes(3, ["tabby, tabby cat", "golden retriever", "émeu"], wordnet_ids)
+
+
+def _inputs(*paths):
+    return [Input(Path("photos", p), p, 0, Path(p).parent.name) for p in paths]
+
+
+FILES = _inputs("a/one.jpg", "a/my two.PNG", "b/three.jpg")
+
+
+def _read(tmp_path, text, inputs=FILES, column=None):
+    (tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return labels_from_table(tmp_path / "labels.csv", inputs, NAMED, column)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label\none.jpg,2\nmy two.PNG,0\nthree.jpg,1\n",
+        "\ufeffone.jpg;2\r\n\r\n;\r\nMY TWO.png;0,0\r\nthree.jpg; 1.0",
+        "Mine, 2\n\nLabel\tNote\tFile\n2\tx\ta\\one.jpg\n0\t\t./a/my two.PNG\n1\t\tb/three.jpg\n",
+        'sep=,\n,image,class\n0,one,ÉMEU\n1,my two,"tabby, tabby cat"\n2,three,Golden_Retriever\n',
+        'other.jpg 1\nthree.jpg 1\n"my two.PNG"  0\none.jpg 2\none.jpg émeu\n',
+        "photos/a/one.jpg|2\rphotos/a/my two.PNG|tabby cat\rphotos/b/three.jpg|1\r",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text):
+    assert _read(tmp_path, text) == [2, 0, 1]
+
+
+def test_numbered_files_are_not_taken_for_labels(tmp_path):
+    inputs = _inputs("0.png", "1.png", "2.png")
+    assert _read(tmp_path, "label,id\n1,0\n2,1\n0,2\n", inputs) == [1, 2, 0]
+    assert _read(tmp_path, "f,a,b\n0.png,1,0\n1.png,1,2\n2.png,1,2", inputs, "B") == [0, 2, 2]
+    with pytest.raises(ValueError, match="Either of two columns"):
+        _read(tmp_path, "1,0\n2,1\n0,2\n", inputs)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names any of the images"),
+        ("one,2\nmy two,\nthree,1", "no label for 1 image.*my two"),
+        ("one,2\nmy two,3\nthree,1", "Label 3 is out of range"),
+        ("one,2\nmy two,tabbi\nthree,1", "Close: tabby"),
+        ("one,2\nmy two,0\nthree,1\nONE,1", "the labels 2 and 1"),
+        ("f,a,b\none,2,1\nmy two,0,1\nthree,1,1", "--label-column"),
+        ("one,émeu".encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_what_is_wrong_with_a_table_is_named(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        _read(tmp_path, text)
+
+
+def test_one_name_in_two_folders_is_ambiguous(tmp_path):
+    inputs = _inputs("a/x.jpg", "b/x.jpg")
+    assert _read(tmp_path, "b/x.jpg,0\na/x.jpg,1", inputs) == [1, 0]
+    with pytest.raises(ValueError, match="Give its folder too"):
+        _read(tmp_path, "x.jpg,0", inputs)
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "expected"),
+    [
+        (["n02123045", "n01440764"], Classes(1000, None, wordnet_ids), [281, 0]),
+        (["n02123045", "n01440764"], Classes(2, None, wordnet_ids), [1, 0]),
+        (["Émeu", "tabby_cat"], NAMED, [2, 0]),
+        (["7", "03"], Classes(10, None, wordnet_ids), [7, 3]),
+        (["10", "2"], Classes(3, ["1", "10", "2"], wordnet_ids), [1, 2]),
+    ],
+)
+def test_class_folders(folders, classes, expected):
+    assert labels_from_folders(_inputs(*(f"{f}/x.png" for f in folders)), classes) == expected
+
+
+@pytest.mark.parametrize(
+    ("folders", "size", "message"),
+    [(["cat", "dog"], 3, "not classes"), (range(11), 11, "sorted as text")],
+)
+def test_folders_that_do_not_tell_the_classes(folders, size, message):
+    with pytest.raises(ValueError, match=message):
+        labels_from_folders(
+            _inputs(*(f"{f}/x.png" for f in folders)), Classes(size, None, wordnet_ids)
+        )
