@@ -89,8 +89,8 @@ def plain_layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window
 def planar_layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window: Window) -> Array:
     """`plain_layer` on (C, H, W, N), as two matrix products."""
     channels, count = len(x), len(bank)
-    taps = planar.unfold(window, x.shape[1:3], x)
-    responses = planar.mix(bank.reshape(count, -1), taps.reshape(-1, channels, *taps.shape[1:]))
+    taps = planar.unfold_in_two(window, x)
+    responses = planar.mix(bank.reshape(count, -1), taps.reshape(bank[0].size, -1))
     responses = lean.activation(jax.nn.relu, True, planar.add_bias(responses, bias))
     matrix = mixing.reshape(channels, count, -1).T.reshape(-1, count * channels)
     return planar.mix(matrix, responses.reshape(-1, *taps.shape[1:]))

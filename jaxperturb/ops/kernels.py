@@ -153,7 +153,7 @@ def choose_kernel(
     dense = window.stride == window.dilation == (1, 1)
     if long_job and dense and window.size in ((3, 3), (5, 5)) and min(output_size) >= least_side:
         # The transforms cost by the channel, and the products that they save by the pair.
-        wide = inputs * outputs >= 24 * (inputs + outputs)
+        wide = inputs * outputs >= (24 if images < 32 else 16) * (inputs + outputs)
         if wide or (groups > 1 and (pixels > 256 or min(inputs, outputs) >= 32)):
             rows, columns = winograd.tile_counts(window, output_size)
             return Winograd(window, groups, weights_first=heavy and images * rows * columns <= 36)

@@ -47,6 +47,15 @@ def _linear_pair(function: Kernel, transpose: Kernel) -> Kernel:
 unfold, fold = _linear_pair(_unfold, _fold), _linear_pair(_fold, _unfold)
 
 
+def unfold_in_two(window: Window, x: Array) -> Array:
+    """`unfold`, along columns and then along rows. XLA fuses only a few slices into one copy."""
+    x = pad(x, window.padding)
+    (height, width), (down, across) = window.size, window.stride
+    for part in Window((1, width), (1, across)), Window((height, 1), (down, 1)):
+        x = unfold(part, x.shape[1:3], x)
+    return x
+
+
 @jax.custom_vjp
 def mix(matrix: Array, x: Array) -> Array:
     """(K, C) times (C, ...)."""
@@ -56,8 +65,10 @@ def mix(matrix: Array, x: Array) -> Array:
 
 def _mix_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     (matrix, x), gradient = kept, barrier(gradient)
-    by_weight = gradient.reshape(len(gradient), -1) @ x.reshape(len(x), -1).T
-    return barrier(by_weight), mix(matrix.T, gradient)
+    rows, columns = gradient.reshape(len(gradient), -1), x.reshape(len(x), -1)
+    # A product is fastest where its right operand fills whole registers.
+    by_weight = barrier(rows @ columns.T) if len(rows) % 8 else barrier(columns @ rows.T).T
+    return by_weight, mix(matrix.T, gradient)
 
 
 mix.defvjp(lambda matrix, x: (mix(matrix, x), (matrix, x)), _mix_backward)

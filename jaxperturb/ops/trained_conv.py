@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxperturb.ops import winograd
+from jaxperturb.ops import planar, winograd
 from jaxperturb.ops.frozen_conv import ConvPlan, choose_plan
 from jaxperturb.ops.kernels import Winograd
-from jaxperturb.ops.windows import Window, gather_taps
+from jaxperturb.ops.windows import Window
 
 # A batch goes through a layer in groups of about this many values, which stay in the caches.
-_GROUP_VALUES = 2**19
+_GROUP_VALUES = 2**17
 
 
 def _groups(x: Array, y_shape: tuple[int, ...], weight: Array) -> int:
@@ -34,21 +34,17 @@ def _in_groups(kernel: Callable, x: Array, weight: Array, groups: int) -> Array:
     return y.reshape(-1, *y.shape[2:])
 
 
-def _over_rows(left: Array, right: Array) -> Array:
-    """leftᵀ @ right, for matrices in the last two axes."""
-    return lax.optimization_barrier(left.swapaxes(-1, -2)) @ right
-
-
 def _weight_gradient(plan: ConvPlan, x: Array, gradient: Array, groups: int) -> Array:
     window, by_tiles = plan.forward.window, isinstance(plan.forward, Winograd)
 
     def part(x: Array, gradient: Array) -> Array:
         if by_tiles:
-            return _over_rows(
-                winograd.to_tiles(x, window), winograd.gradient_tiles(gradient, window)
-            )
-        taps = jnp.concatenate(gather_taps(x, window), axis=3)
-        return _over_rows(taps.reshape(-1, taps.shape[3]), gradient.reshape(-1, gradient.shape[3]))
+            tiles = lax.optimization_barrier(winograd.to_tiles(x, window).swapaxes(1, 2))
+            return tiles @ winograd.gradient_tiles(gradient, window)
+        # Taps of the planar input are already the product's left operand, with no transpose.
+        taps = planar.unfold_in_two(window, planar.swap(x))
+        rows = lax.optimization_barrier(gradient.transpose(1, 2, 0, 3))
+        return taps.reshape(len(taps), -1) @ rows.reshape(-1, rows.shape[3])
 
     parts = _cut(x, groups), _cut(gradient, groups)
     if groups == 1:

@@ -53,8 +53,7 @@ class GaborLayer(nn.Module):
         return self.alphas * torch.cat([rotated, extra])
 
     def forward(self, images: Tensor) -> Tensor:
-        channels = images.shape[1]
-        bank = self.filters().repeat(channels, 1, 1)[:, None]
-        bias = None if self.bias is None else self.bias.repeat(channels)
-        responses = functional.conv2d(images, bank, bias, self.stride, self.padding, 1, channels)
-        return self.conv1x1(responses.relu_())
+        planes = images.flatten(0, 1)[:, None]  # much faster than a grouped convolution
+        bank = self.filters()[:, None]
+        responses = functional.conv2d(planes, bank, self.bias, self.stride, self.padding).relu_()
+        return self.conv1x1(responses.reshape(len(images), -1, *responses.shape[2:]))
