@@ -3,6 +3,8 @@ from pathlib import Path
 
 # PyTorch shares the card with JAX in these tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# LLVM's optimiser takes most of the time on tiny inputs. Tests marked `optimised` run with it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb import batching
 from tests.helpers import tiny_module
 
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -34,6 +37,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _optimised_where_marked(request, monkeypatch):
+    usual = batching.compiler_options
+
+    def as_for_users(device, quick):
+        return {"xla_backend_optimization_level": 3} | (usual(device, quick=quick) or {})
+
+    if request.node.get_closest_marker("optimised"):
+        monkeypatch.setattr(batching, "compiler_options", as_for_users)
 
 
 @pytest.fixture(scope="session")

@@ -74,6 +74,7 @@ def test_bad_arguments_are_named(settings, message):
         jp.robustness(linear_model(SHAPE, 2), IMAGES, 0, **settings)
 
 
+@pytest.mark.optimised
 def test_it_is_as_strong_as_foolbox_and_autoattack_were(shared, mnist):
     recorded = np.load(shared / "golden/gabor_lenet_mnist.npz")
     model = tb.load(shared / "golden/gabor_lenet_mnist.pth.tar")

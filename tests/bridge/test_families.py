@@ -3,7 +3,6 @@
 import pytest
 
 import torch_bridge as tb
-from jaxperturb import batching
 from jaxperturb.layers import default_layer
 from torch_bridge.random_weights import randomize
 
@@ -34,15 +33,6 @@ FAMILIES = [
     ("ecaresnet26t", SMALL, "layer4"),
     ("test_vit", (64, 96, 1), "blocks.5.norm1"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _compile_quickly(monkeypatch):
-    """LLVM's optimiser takes most of the time here. The kernels' own tests run with it."""
-    options = batching.compiler_options
-    monkeypatch.setattr(
-        batching, "compiler_options", lambda device, quick: options(device, quick=True)
-    )
 
 
 @pytest.mark.parametrize(("name", "shape", "layer"), FAMILIES)

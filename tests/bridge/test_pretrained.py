@@ -19,6 +19,7 @@ def pretrained(request):
     return request.param, source.module.requires_grad_(False), tb.convert(**vars(source))
 
 
+@pytest.mark.optimised
 def test_top1_from_the_files_is_timms(pretrained, shared, photographs):
     name, _, model = pretrained
     expected = json.loads((shared / "golden/imagenet200_top1.json").read_text())[name]

@@ -30,6 +30,7 @@ def test_a_true_model_passes_every_check(cli, photo):
         "meaningful update",
         "grad-cam",
         "pgd update",
+        "gabor layer gradients",
         "fool gradient",
     )
     assert all(row in output for row in rows)

@@ -18,6 +18,7 @@ def _data(network, count):
     return jp.Dataset(images, random.integers(0, network.classes, count))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     "network",
     [

@@ -1,10 +1,14 @@
+from collections import namedtuple
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 import torchvision
 
+import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb.gabor.step import Step, take_step
 from jaxperturb.graph.freeze import freeze
 from jaxperturb.ops.devices import MEGABYTE, Footprint, capacity, usable_cores
 
@@ -39,3 +43,15 @@ def test_the_gpu_form_leaves_convolutions_to_cudnn(monkeypatch):
     text = jax.export.export(gradient, platforms=["cuda"])(x, weights).mlir_module()
     assert text.count("stablehlo.convolution") == 2 * 20
     assert "custom_call" not in text
+
+
+def test_adversarial_training_lowers_for_a_gpu_with_plain_convolutions():
+    network = jp.GaborNetwork("wide-resnet", (8, 8, 3), 3, (2,), depth=10, widening=1)
+    card = namedtuple("Card", "platform")("gpu")
+    step = Step(jax.random.key(0), *[0.1] * 5, network, card, "crop-flip", adversarial_steps=2)
+    batch = np.zeros((2, 8, 8, 3), np.uint8), np.zeros(2, np.int32)
+    traced = jax.jit(take_step).trace(step, jp.Training.start(network).state, *batch)
+    text = traced.lower(lowering_platforms=["cuda"]).as_text()
+    # Nine convolutions, each forward and for both gradients, and in the attack as well.
+    assert text.count("stablehlo.convolution") > 9 * 3 + 9 * 2
+    assert "callback" not in text

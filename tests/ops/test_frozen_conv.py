@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn import functional
 
 from jaxperturb.batching import compile_for
@@ -13,7 +14,7 @@ from jaxperturb.ops import planar
 from jaxperturb.ops.frozen_conv import frozen_conv, plan_conv
 from jaxperturb.ops.trained_conv import trained_conv
 from jaxperturb.ops.windows import Window
-from tests.helpers import assert_close, channels_first, channels_last, random_array
+from tests.helpers import assert_close, assert_converts, channels_first, channels_last, random_array
 
 
 def torch_conv(x, weight, window, groups=1):
@@ -54,6 +55,7 @@ def square(size, stride=1, padding=0):
     return Window((size, size), (stride, stride), ((padding, padding),) * 2)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("window", "channels", "size", "groups", "kernels"),
     [
@@ -106,6 +108,7 @@ def test_short_jobs_do_not_pay_for_winograd():
     assert type(plan.forward).__name__ == type(plan.backward.kernel).__name__ == "Kernel"
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("window", "channels", "shape"),
     [
@@ -122,6 +125,7 @@ def test_a_trained_convolution_has_both_of_torchs_gradients(window, channels, sh
     check_passes(partial(trained_conv, window), x, weight, torch_conv(x, weight, window))
 
 
+@pytest.mark.optimised
 @settings(max_examples=settings().max_examples // 2)
 @given(size=pairs(1, 5), padding=st.tuples(pairs(0, 3), pairs(0, 3)), plane=pairs(5, 9))
 def test_a_planar_convolution_has_both_of_torchs_gradients(size, padding, plane):
@@ -132,3 +136,20 @@ def test_a_planar_convolution_has_both_of_torchs_gradients(size, padding, plane)
         return planar.swap(planar.conv(planar.swap(x), weight, window=window))
 
     check_passes(conv, x, weight, torch_conv(x, weight, window))
+
+
+@pytest.mark.parametrize("size", [(21, 24), (22, 27)])
+def test_a_planar_network_with_unread_edges(size):
+    module = nn.Sequential(
+        nn.Conv2d(2, 5, 4, padding=1),
+        nn.Tanh(),
+        nn.AvgPool2d(2),
+        nn.Conv2d(5, 3, (3, 2), padding=(1, 0)),
+        nn.ReLU(),
+        nn.MaxPool2d(3, padding=1),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.LazyLinear(4),
+    )
+    model = assert_converts(module, random_array(3, *size, 2))
+    assert {"planar_conv", "planar_linear"} <= {node.op for node in model.frozen().function.nodes}
