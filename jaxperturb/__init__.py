@@ -33,7 +33,6 @@ __all__ = [
     "Dataset",
     "Explanation",
     "Fool",
-    "GaborLayer",
     "GaborNetwork",
     "MeaningfulPerturbation",
     "Optimized",
@@ -66,9 +65,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Flax takes a while to import, and only `GaborLayer` needs it."""
+    """Flax is optional, and only `GaborLayer` needs it."""
     if name != "GaborLayer":
         raise AttributeError(f"module 'jaxperturb' has no attribute {name!r}")
-    from jaxperturb.gabor.layer import GaborLayer
-
+    try:
+        from jaxperturb.gabor.layer import GaborLayer
+    except ImportError as error:
+        raise ImportError(
+            "GaborLayer needs Flax, and a JAX that Flax supports. The extra `flax` installs both."
+        ) from error
     return GaborLayer

@@ -299,15 +299,20 @@ class Classifier:
         )
         return Classifier.tree_unflatten(static, [weights])
 
-    def capacity(self, image_shape: Sequence[int]) -> Capacity:
-        """How the model's device is best filled with images of this shape."""
+    def capacity(self, image_shape: Sequence[int], copies: int = 0) -> Capacity:
+        """How the model's device is best filled with images of this shape.
+
+        `copies` is how many more arrays of that shape the caller holds for each of them.
+        """
         leaves, structure = jax.tree.flatten(self)
         if isinstance(self.function, Graph):
             activations = 4 * self.function.value_count(self.weights)
         else:
             specs = tuple(jax.ShapeDtypeStruct(np.shape(w), jax.typeof(w).dtype) for w in leaves)
             activations = _traced_activations(structure, specs, tuple(image_shape))
-        footprint = Footprint(sum(4 * np.size(leaf) for leaf in leaves), activations)
+        footprint = Footprint(
+            sum(4 * np.size(leaf) for leaf in leaves), activations, 4 * copies * prod(image_shape)
+        )
         return capacity(device_of(leaves), footprint)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.__main__ import main
 from benchmarks.case import require_close
+from benchmarks.cases import CASES
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
 from tests.helpers import assert_close
@@ -38,3 +39,13 @@ def test_the_tuned_baseline_has_no_batch_norm_and_the_same_logits():
 def test_a_wrong_result_is_not_timed(wrong):
     with pytest.raises(AssertionError, match="not timing"):
         require_close("loss", [wrong], [1.0], 0.01)
+
+
+def test_an_attack_that_is_weaker_or_strays_is_not_timed():
+    workload = Workload("tests.helpers:tiny_module", True, (20, 24), count=4, eps=(0.2,))
+    case = CASES["pgd"](workload)
+    peer, images = case.contenders["torchattacks"]()(), workload.images(4)
+    assert case.check({"jaxperturb": case.contenders["jaxperturb"]()(), "peer": peer})
+    for wrong in images, 1 - images:
+        with pytest.raises(AssertionError, match="not timing"):
+            case.check({"jaxperturb": [wrong], "peer": peer})

@@ -28,7 +28,7 @@ from jaxperturb.classifier import LONG_JOB, Classifier, predict_chunk
 from jaxperturb.engine import slots
 from jaxperturb.engine.loop import MAX_SAMPLES, MAX_STEPS, make_tasks, strongly_typed
 from jaxperturb.engine.method import Task
-from jaxperturb.engine.queue import Queue
+from jaxperturb.engine.queue import STATES_PER_SLOT, Queue
 from jaxperturb.pytrees import pytree
 
 MAX_RESTARTS = 10_000
@@ -36,6 +36,8 @@ MAX_RESTARTS = 10_000
 RIVALS = 9
 # The gradient of a randomised model is averaged over this many draws, unless the user says.
 DEFAULT_SAMPLES = 16
+# APGD's state is the largest.
+_IMAGES_IN_STATE = 6
 
 
 @pytree
@@ -151,7 +153,7 @@ class Attacker:
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
         self.tasks, self.key, self.ids = tasks, key, ids
-        self.capacity = model.capacity(tasks.image.shape[1:])
+        self.capacity = model.capacity(tasks.image.shape[1:], _IMAGES_IN_STATE * STATES_PER_SLOT)
         self.queue = Queue(model.frozen(), self.capacity, len(ids), samples, chunk_size)
         self.chunk = choose_chunk_size(len(ids), self.capacity)
         self.judge = model.frozen(long_job=len(ids) >= LONG_JOB)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
+from zipfile import BadZipFile
 
 import typer
 from rich import progress as bars
@@ -45,7 +46,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**arguments: Any) -> None:
         try:
             command(**arguments)
-        except (ValueError, OSError, FloatingPointError) as error:
+        except (ValueError, OSError, FloatingPointError, BadZipFile) as error:
             console.print(f"Error: {error}", style="red")
             raise typer.Exit(BAD_INPUT) from error
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxperturb.datasets import Dataset
+from jaxperturb.gabor.step import Augmentation
 from jaxperturb.io.training_data import from_folders, from_npz
 
 MOST_HELD_OUT = 5000
@@ -14,7 +15,7 @@ COLOUR_EPS = (2 / 255, 8 / 255, 16 / 255, 0.1)
 class Conventions(NamedTuple):
     """A `mean` of None is measured on the data. `wide` is the wide ResNet's design."""
 
-    augment: str = "crop"
+    augment: Augmentation = "crop"
     mean: Any = None
     std: Any = None
     eps: Sequence[float] = COLOUR_EPS

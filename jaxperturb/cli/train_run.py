@@ -70,7 +70,7 @@ class TrainRun:
 
     def __init__(self, given: Mapping[str, Any], resume: Path | None, trust_code: bool) -> None:
         run, stored = _resumed(resume, given, trust_code) if resume else (None, {})
-        self.settings = settings = DEFAULTS | stored | given
+        self.settings = settings = {**DEFAULTS, **stored, **given}
         usual = CONVENTIONS.get(known_name(settings["dataset"]) or "", Conventions())
         settings["augment"] = settings["augment"] or usual.augment
         settings["eps"] = settings["eps"] or usual.eps
@@ -167,7 +167,7 @@ class TrainRun:
         if self.settings["attack"] == "none":
             return
         test: Dataset = self.test.take(slice(self.settings["attack_images"]))
-        options = PROTOCOLS[self.settings["attack"]] | {
+        options: dict[str, Any] = PROTOCOLS[self.settings["attack"]] | {
             "eps": self.settings["eps"],
             "key": self.recipe.seed,
         }

@@ -23,6 +23,8 @@ from jaxperturb.ops.windows import ceil_div
 
 # A lane holds this many images for each slot, so that it seldom runs dry within a call.
 DEPTH = 4
+# While a pool is regrouped, it, its arrivals, their join and the result all exist.
+STATES_PER_SLOT = 5 * DEPTH
 # The last few images get a second, narrower program if that saves about this long.
 WORTH_COMPILING_SECONDS = 1.0
 _EMPTY = -1

@@ -81,7 +81,7 @@ def take_step(
     evaluating, _ = _graph(network, step.device, False)
     model = Classifier(evaluating, state.weights, mean=network.mean, std=network.std)
     if step.adversarial_steps:
-        settings = {"eps": step.adversarial_eps, "steps": step.adversarial_steps}
+        settings: dict[str, Any] = {"eps": step.adversarial_eps, "steps": step.adversarial_steps}
         pixels = pgd(
             model, pixels, labels, key=attack_key, early_exit=False, **settings
         ).adversarial

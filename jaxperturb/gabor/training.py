@@ -158,21 +158,19 @@ class Epochs:
 
     def _step(self, epoch: int) -> Step:
         recipe = self.recipe
-        numbers = (
-            recipe.rate(epoch),
-            recipe.momentum,
-            recipe.weight_decay,
-            recipe.beta,
-            recipe.adversarial_eps,
-        )
-        return Step(
-            jax.random.key(recipe.seed),
-            *strongly_typed(numbers),
+        step = Step(
+            key=jax.random.key(recipe.seed),
+            lr=recipe.rate(epoch),
+            momentum=recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            beta=recipe.beta,
+            adversarial_eps=recipe.adversarial_eps,
             network=self.network,
             device=default_device(),
             augment=recipe.augment,
             adversarial_steps=recipe.adversarial_steps * recipe.adversarial,
         )
+        return strongly_typed(step)
 
     def run(
         self, state: Progressing, epoch: int, progress: Progress | None

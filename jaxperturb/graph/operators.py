@@ -13,7 +13,7 @@ from jaxperturb.ops import gabor, lean, planar, pool, training
 from jaxperturb.ops.conv import conv
 from jaxperturb.ops.frozen_conv import ConvPlan, frozen_conv
 from jaxperturb.ops.kinks import absolute, clamp
-from jaxperturb.ops.trained_conv import trained_conv
+from jaxperturb.ops.trained_conv import trained_conv, trained_product
 from jaxperturb.ops.windows import Window
 
 Operator = Callable[..., Array]
@@ -219,6 +219,7 @@ TRAINING: dict[str, Callable[..., Any]] = {
     "train_batch_norm": training.batch_norm,
     "item": lambda values, *, index: values[index],
     "lean_train_batch_norm": partial(training.batch_norm, lean=True),
+    "lean_linear": lambda x, w, b=None: _add_bias(trained_product(x, w), b),
     "lean_conv": lambda x, w, b=None, *, window, groups: _add_bias(trained_conv(window, x, w), b),
 }
 

@@ -1,16 +1,18 @@
 """Each image's true class, from class folders or from a table as people save it."""
 
 import csv
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from jaxperturb.classes import find_class
 from jaxperturb.io.inputs import Input
 
+MAX_TABLE_BYTES = 256 * 2**20
 SEPARATORS = ",;\t| "
 # A column of labels goes by one of these names, in this order of preference.
 _HEADINGS = ("label", "labels", "class", "target", "category", "y")
@@ -31,12 +33,14 @@ class Classes(NamedTuple):
         return {label: self._index(label) for label in dict.fromkeys(labels)}
 
     def _index(self, label: str) -> int:
-        if number := re.fullmatch(r"(-?\d+)([.,]0*)?", label):
-            if not 0 <= int(number[1]) < self.size:
+        # Spreadsheets and NumPy write whole numbers as 2.0, 2,0 or 2.000e+00. 1,000 is not 1.
+        is_number = re.fullmatch(r"[-+]?\d+(\.\d*|,00?)?([eE][-+]?\d{1,2})?", label)
+        if is_number and (number := float(label.replace(",", "."))).is_integer():
+            if not 0 <= number < self.size:
                 raise ValueError(
                     f"Label {label} is out of range: the model's classes are 0 to {self.size - 1}."
                 )
-            return int(number[1])
+            return int(number)
         if re.fullmatch(r"[nN]\d{8}", label) and label not in (self.names or ()):
             known = self.wordnet_ids(self.size)
             if label.lower() not in known:
@@ -71,15 +75,16 @@ def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[int]:
 
 
 def _path_key(text: str) -> str:
-    return PurePosixPath(text.strip().replace("\\", "/").casefold()).as_posix()
+    """The same for Windows' separators and letter case, and for macOS's decomposed accents."""
+    return posixpath.normpath(normalize("NFC", text).replace("\\", "/").casefold())
 
 
 def _endings(path: Path) -> Iterator[str]:
     """The ways in which a table may name a file: any end of its path, with or without a suffix."""
-    parts = PurePosixPath(_path_key(str(path.absolute()))).parts
+    parts = _path_key(str(path.absolute())).split("/")
     for first in range(len(parts)):
-        ending = PurePosixPath(*parts[first:])
-        yield from (ending.as_posix(), ending.with_suffix("").as_posix())
+        ending = "/".join(parts[first:])
+        yield from (ending, posixpath.splitext(ending)[0])
 
 
 class _Table(NamedTuple):
@@ -94,34 +99,34 @@ class _Table(NamedTuple):
 def _read(lines: Sequence[str], separator: str, known: set[str]) -> _Table:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = [[cell.strip() for cell in row] for row in reader]
-    columns = list(zip_longest(*rows, fillvalue="")) or [()]
-    # Numbered files can be mistaken for class indices, so a heading settles which is which.
-    counts = [
-        len(known.intersection(map(_path_key, column))) * (not _is_headed_as_labels(column))
-        for column in columns
-    ]
-    most = max(counts)
-    best = [index for index, count in enumerate(counts) if count == most]
-    # Two columns of names, such as a path and a stem, are harmless. Two of numbers are not.
-    numeric = [
-        i for i in best if all(cell.isdecimal() for cell in known.intersection(columns[i]) or [""])
-    ]
-    chosen = next((index for index in best if index not in numeric), best[0])
-    return _Table(rows, chosen, most, chosen not in numeric or len(numeric) == 1)
+    named: defaultdict[int, set[str]] = defaultdict(set)
+    for row in rows:
+        for index, key in enumerate(map(_path_key, row)):
+            if key in known:
+                named[index].add(key)
+    # Numbered files can be mistaken for class indices, so a heading must settle which is which.
+    numeric = {index for index, keys in named.items() if all(map(str.isdecimal, keys))}
+    headed = {_heading_in(row, _HEADINGS) for row in rows[:20]}
+    counts = {index: len(named[index]) for index in sorted(named.keys() - (numeric & headed))}
+    most = max(counts.values(), default=0)
+    best = [index for index in counts if counts[index] == most] or [0]
+    chosen = min(best, key=numeric.__contains__)
+    return _Table(rows, chosen, most, chosen not in numeric or len(best) == 1)
 
 
-def _is_headed_as_labels(column: Sequence[str]) -> bool:
-    return any(cell.casefold() in _HEADINGS for cell in column[:20])
+def _heading_in(row: Sequence[str], headings: Sequence[str]) -> int | None:
+    """The column of the first of `headings` that the row has. A row of one cell is a title."""
+    cells = [cell.casefold() for cell in row] if sum(map(bool, row)) > 1 else []
+    return next((cells.index(heading) for heading in headings if heading in cells), None)
 
 
 def _label_column(
     path: Path, above: list[list[str]], rows: list[list[str]], file_column: int, wanted: str | None
 ) -> int:
-    for heading in [wanted] if wanted else _HEADINGS:
-        for row in reversed(above):
-            cells = [cell.casefold() for cell in row]
-            if heading.casefold() in cells and cells.index(heading.casefold()) != file_column:
-                return cells.index(heading.casefold())
+    for row in reversed(above):
+        column = _heading_in(row, [wanted.casefold()] if wanted else _HEADINGS)
+        if column is not None and column != file_column:
+            return column
     if wanted:
         raise ValueError(f"{path} has no column named {wanted!r}.")
     filled = {column for row in rows for column, cell in enumerate(row) if cell} - {file_column}
@@ -137,6 +142,10 @@ def labels_from_table(
     path: Path, inputs: Sequence[Input], classes: Classes, column: str | None = None
 ) -> list[int]:
     """From rows of a file and its label. Titles, blanks and other files' rows are passed over."""
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise ValueError(
+            f"{path} is over {MAX_TABLE_BYTES >> 20} MB, too large for a table of labels."
+        )
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
     except UnicodeDecodeError:
@@ -146,10 +155,10 @@ def labels_from_table(
         for ending in _endings(item.path):
             owners[ending].add(number)
     try:
-        readings = [_read(lines, separator, set(owners)) for separator in SEPARATORS]
+        readings = (_read(lines, separator, set(owners)) for separator in SEPARATORS)
+        table = max(readings, key=lambda reading: reading.named)
     except csv.Error as error:
         raise ValueError(f"{path} is not a table: {error}.") from None
-    table = max(readings, key=lambda reading: reading.named)
     keys = [_path_key("".join(row[table.file_column :][:1])) for row in table.rows]
     matches = [line for line, key in enumerate(keys) if key in owners]
     if not matches:

@@ -9,10 +9,14 @@ MEGABYTE = 2**20
 
 
 class Footprint(NamedTuple):
-    """A model's bytes: its weights, and what one image's forward pass leaves behind."""
+    """A model's bytes: its weights, and what one image's forward pass leaves behind.
+
+    `held` is what a method keeps for each image in the network, apart from that.
+    """
 
     weights: int
     activations: int
+    held: int = 0
 
 
 class Capacity(NamedTuple):
@@ -74,5 +78,8 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
     memory = (device.memory_stats() or {}).get("bytes_limit", 4096 * MEGABYTE)
     room = memory / 2 - 2 * footprint.weights
     # Half the pool is left for cuDNN's workspaces and the user's own arrays.
-    batch = _power_of_two_within(min(room, 16384 * MEGABYTE) / footprint.activations, 4096)
+    images = min(
+        room / (footprint.activations + footprint.held), 16384 * MEGABYTE / footprint.activations
+    )
+    batch = _power_of_two_within(images, 4096)
     return Capacity(1, batch, batch / 16, 200_000 * MEGABYTE / footprint.activations)

@@ -92,7 +92,10 @@ class _ScatteredDepthwise(_Transpose):
 
 def _choose_transpose(forward: Kernel, channels: Pair, input_size: Pair, **job: Any) -> _Transpose:
     window, groups, (inputs, outputs) = forward.window, forward.groups, channels
-    choose = partial(choose_kernel, input_size=window.output_size(input_size), **job)
+
+    def choose(over: Window, groups: int, channels: Pair) -> Kernel:
+        return choose_kernel(over, groups, channels, window.output_size(input_size), **job)
+
     transposed = window.transposed(input_size)
     if window.stride == (1, 1):
         flipped = window._replace(padding=transposed.padding)

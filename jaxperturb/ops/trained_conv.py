@@ -1,4 +1,4 @@
-"""A CPU convolution whose weights change: the frozen form's kernels, and a weight gradient."""
+"""CPU convolutions and products whose weights change, and so have weight gradients."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxperturb.ops import planar, winograd
 from jaxperturb.ops.frozen_conv import ConvPlan, choose_plan
-from jaxperturb.ops.kernels import Winograd
+from jaxperturb.ops.kernels import Product, Winograd
 from jaxperturb.ops.windows import Window
 
 # A batch goes through a layer in groups of about this many values, which stay in the caches.
@@ -30,6 +30,8 @@ def _cut(x: Array, groups: int) -> Array:
 
 def _in_groups(kernel: Callable, x: Array, weight: Array, groups: int) -> Array:
     weight = lax.optimization_barrier(weight)
+    if groups == 1:
+        return kernel(x, weight)
     y = lax.map(lambda part: kernel(part, weight), _cut(x, groups))
     return y.reshape(-1, *y.shape[2:])
 
@@ -66,6 +68,8 @@ def _plan(window: Window, x: Array, weight: Array) -> tuple[ConvPlan, int]:
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def trained_conv(window: Window, x: Array, weight: Array) -> Array:
     plan, groups = _plan(window, x, weight)
+    # XLA's own convolution has no large values in between to keep in the caches.
+    groups = groups if isinstance(plan.forward, Product) else 1
     return _in_groups(plan.forward, x, plan.forward.prepare(weight), groups)
 
 
@@ -76,3 +80,17 @@ def _backward(window: Window, kept: tuple[Array, Array], gradient: Array) -> tup
 
 
 trained_conv.defvjp(lambda window, x, w: (trained_conv(window, x, w), (x, w)), _backward)
+
+
+@jax.custom_vjp
+def trained_product(x: Array, weight: Array) -> Array:
+    """x @ weight, whose backward pass transposes the batch and never the weights."""
+    return x @ weight
+
+
+def _product_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, weight = kept
+    return planar.mix(weight, planar.swap(gradient)).T, planar.swap(x) @ gradient
+
+
+trained_product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_backward)

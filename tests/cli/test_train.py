@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +103,18 @@ def test_a_run_that_dies_at_any_write_resumes_to_the_same_end(cli, monkeypatch):
         torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
         assert found[1:] == expected[1:]
     assert fatal > 8
+
+
+def test_the_authors_run_goes_on_with_its_log(cli, shared, mnist):
+    Path("run").mkdir()
+    shutil.copyfile(shared / "golden/gabor_lenet_mnist.pth.tar", "run/checkpoint.pth.tar")
+    Path("run/log.txt").write_text("Learning Rate\n" + "0.01\t0.5\t0.4\t90.0\t91.0\t\n" * 6)
+    np.savez("digits.npz", x_train=mnist.images[:200], y_train=mnist.labels[:200])
+    options = "-d digits.npz --augment none --epochs 7 --schedule 3 --attack none"
+    cli("train", "--resume", "run/checkpoint.pth.tar", *options.split())
+    rows = [line.split() for line in Path("run/log.txt").read_text().splitlines()[1:]]
+    assert [row[4] for row in rows[:6]] == ["91.000000"] * 6
+    assert rows[6][0] == "0.001000" and float(rows[6][3]) > 95
 
 
 def test_divergence_stops_and_keeps_the_last_good_checkpoint(cli):

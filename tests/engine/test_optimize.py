@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxperturb as jp
+from jaxperturb import batching
 from jaxperturb.batching import compile_for
 from jaxperturb.engine import loop
 from jaxperturb.engine.schedule import plan
@@ -181,11 +182,11 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
         )
         return program
 
-    monkeypatch.setattr(loop, "compile_for", recording)
+    monkeypatch.setattr(batching, "compile_for", recording)
     monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: Capacity(2, 4, 1.0))
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)
-    assert needs[:3] == needs[3:6] == needs[6:]  # three programs for each run
+    assert needs[:4] == needs[4:8] == needs[8:]  # four programs for each run
 
 
 @given(

@@ -24,6 +24,8 @@ def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes):
     room = capacity(gpu(gigabytes), footprint)
     assert room.lanes == 1
     assert 0.15 < room.batch * footprint.activations / (gigabytes * 1024 * MEGABYTE) <= 0.5
+    held = 2 * footprint.activations
+    assert capacity(gpu(gigabytes), footprint._replace(held=held)).batch <= room.batch / 2
 
 
 def test_a_cpu_has_a_lane_for_each_core_and_huge_images_go_one_by_one():
@@ -51,7 +53,7 @@ def test_adversarial_training_lowers_for_a_gpu_with_plain_convolutions():
     step = Step(jax.random.key(0), *[0.1] * 5, network, card, "crop-flip", adversarial_steps=2)
     batch = np.zeros((2, 8, 8, 3), np.uint8), np.zeros(2, np.int32)
     traced = jax.jit(take_step).trace(step, jp.Training.start(network).state, *batch)
-    text = traced.lower(lowering_platforms=["cuda"]).as_text()
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     # Nine convolutions, each forward and for both gradients, and in the attack as well.
     assert text.count("stablehlo.convolution") > 9 * 3 + 9 * 2
     assert "callback" not in text
