@@ -127,7 +127,7 @@ class TrainRun:
             console.print(
                 f"With --lambd over {limit:g}, σ outgrows the weight decay without bound."
             )
-        folder.start()
+        folder.start(trains=run.epochs < recipe.epochs)
         if not folder.continues:  # so that there is something to resume from the first moment on
             save_checkpoint(run, folder.path / LAST, settings)
         folder.write_params(settings, run.network)

@@ -28,6 +28,7 @@ class GaborLayer(nnx.Module):
         extra_kernels: More families, at the angle 0 only.
         filter_bias: A bias for each filter, before the ReLU (the authors' `bias1`).
         use_bias: A bias for each output (their `bias2`).
+        plain: Use XLA's own convolution on a CPU too. That is slower, but `jax.jvp` needs it.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class GaborLayer(nnx.Module):
         extra_kernels: int = 0,
         filter_bias: bool = False,
         use_bias: bool = False,
+        plain: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         check_count("families", families, 0 if extra_kernels else 1, _MOST)
@@ -52,6 +54,7 @@ class GaborLayer(nnx.Module):
             raise ValueError(f'padding is "SAME", "VALID" or numbers, not {padding!r}.')
         self.in_features, self.out_features = in_features, out_features
         self.kernel_size, self.strides = gabor.as_pair(kernel_size), gabor.as_pair(strides)
+        self.plain = plain
         self.orientations, self.extra_kernels = orientations, extra_kernels
         self.padding = (
             padding
@@ -93,7 +96,8 @@ class GaborLayer(nnx.Module):
         window = Window(self.kernel_size, self.strides, tuple(padding))
         bias = None if self.filter_bias is None else self.filter_bias[...]
         batch = x.reshape(-1, *x.shape[-3:]).astype(jnp.result_type(x, self.mixing[...]))
-        y = gabor.layer(batch, self.filters(), self.mixing[...], bias, window)
+        form = gabor.plain_layer if self.plain else gabor.layer
+        y = form(batch, self.filters(), self.mixing[...], bias, window)
         if self.bias is not None:
             y += self.bias[...][None, None, None]
         return y.reshape(*x.shape[:-3], *y.shape[1:])

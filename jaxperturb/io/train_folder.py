@@ -15,6 +15,7 @@ from jaxperturb.io.run_folder import CURVE_PLOT, CURVE_TABLE, is_run_folder
 
 LAST, BEST, LOG = "checkpoint.pth.tar", "model_best.pth.tar", "log.txt"
 _PARAMS, _PLOT, _FILTERS = "params.txt", "training.png", "kernels_epoch_{}.pdf"
+_OUTPUTS = LAST, BEST, LOG, _PARAMS, _PLOT, _FILTERS.format("*"), CURVE_TABLE, CURVE_PLOT
 _LOG_COLUMNS = ("Learning Rate", "Train Loss", "Valid Loss", "Train Acc.", "Valid Acc.")
 
 
@@ -33,23 +34,23 @@ class TrainFolder:
             raise ValueError(
                 f"{path} holds another command's results. Choose another --checkpoint."
             )
-        taken = [name for name in (LAST, BEST, LOG, _PARAMS) if (path / name).exists()]
+        taken = self._existing(_OUTPUTS)
         if taken and not (self.continues or overwrite):
             raise ValueError(
-                f"{path} holds an earlier run's {taken[0]}. Go on with --resume {path / LAST}, "
+                f"{path} holds {taken[0].name} from before. Go on with --resume {path / LAST}, "
                 "choose another --checkpoint, or add --overwrite."
             )
 
-    def start(self) -> None:
+    def start(self, *, trains: bool) -> None:
+        """Clear what will no longer be true: an earlier run, or the table of a run that goes on."""
         self.path.mkdir(parents=True, exist_ok=True)
-        outdated = [CURVE_TABLE, CURVE_PLOT]
-        if not self.continues:
-            outdated += [LAST, BEST, LOG, _PLOT, _FILTERS.format("*")]
-        for file in [file for pattern in outdated for file in self.path.glob(pattern)]:
+        outdated = (CURVE_TABLE, CURVE_PLOT) * trains if self.continues else _OUTPUTS
+        for file in self._existing(outdated):
             file.unlink()
-        remove_leftovers(
-            self.path, [LAST, BEST, LOG, _PARAMS, _PLOT, _FILTERS.format("*"), *outdated]
-        )
+        remove_leftovers(self.path, _OUTPUTS)
+
+    def _existing(self, patterns: Sequence[str]) -> list[Path]:
+        return [file for pattern in patterns for file in self.path.glob(pattern)]
 
     def _write(self, name: str, lines: Sequence[str]) -> None:
         with replacing(self.path / name) as path:

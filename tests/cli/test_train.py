@@ -74,6 +74,12 @@ def test_it_writes_the_authors_files(cli, table):
     assert _contents("run")[1:] == before
 
 
+def test_a_file_of_the_users_own_is_not_replaced(cli):
+    Path("attack_results.csv").write_text("mine")
+    assert "attack_results.csv" in _run(cli, "-c .", code=2)
+    assert Path("attack_results.csv").read_text() == "mine"
+
+
 class _Killed(BaseException):
     pass
 

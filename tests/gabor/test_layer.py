@@ -128,6 +128,18 @@ def test_it_has_the_shape_of_the_convolution_that_it_replaces(nnx, options):
     assert ours.shape == theirs.shape
 
 
+def test_a_network_with_the_layer_is_a_classifier(nnx):
+    def network(**options):
+        layer = jp.GaborLayer(3, 4, 3, **options, rngs=nnx.Rngs(0))
+        return jp.Classifier(nnx.Sequential(layer, lambda y: y.mean((1, 2))), input_shape=(6, 7, 3))
+
+    images = np.random.default_rng(0).random((2, 6, 7, 3), np.float32)
+    fast, plain = network(), network(plain=True)
+    assert_close(jp.grad_cam(fast, images).saliency, jp.grad_cam(plain, images).saliency, 1e-4)
+    slope = jax.jit(lambda x: jax.jvp(plain.apply, (x,), (x,))[1])(images)
+    assert_close(slope, fast(images))  # without biases, the network is homogeneous
+
+
 def test_filters_under_vmap_and_grad():
     def centre(wave, phase, sigma, gamma):
         return jp.gabor_filters(wave, phase, sigma, gamma, size=3)[2, 1, 1]
