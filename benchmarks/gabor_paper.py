@@ -101,7 +101,7 @@ class Study:
         print("|---" * 6 + "|")
         for kind, run in kinds.items():
             print(f"| {kind} | published |", " | ".join(map(str, PUBLISHED[self.name][kind])), "|")
-            for protocol in ("paper", "auto"):
+            for protocol in self.options.attacks:
                 seeds = np.array(
                     [self.figures(protocol, *run, s) for s in range(self.options.seeds)]
                 )
@@ -121,6 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--epochs", type=int, default=18)
     add("--seeds", type=int, default=3)
     add("--images", type=int, default=1000, help="how many test images to attack")
+    add("--attacks", nargs="+", choices=PROTOCOLS, default=["paper", "auto"])
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     is_file = options.data and Path(options.data).is_file()
@@ -130,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
         study = Study("mnist", "lenet", (2,), *data, options)
         study.report(kinds | {"G+r": (True, study.best_beta())})
     else:
-        Study("cifar10", "alexnet", (7, 1, 1), *data, options).report(kinds)
+        Study("cifar10", "madry", (2, 1), *data, options).report(kinds)
 
 
 if __name__ == "__main__":

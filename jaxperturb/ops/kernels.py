@@ -157,10 +157,12 @@ def choose_kernel(
         if wide or (groups > 1 and (pixels > 256 or min(inputs, outputs) >= 32)):
             rows, columns = winograd.tile_counts(window, output_size)
             return Winograd(window, groups, weights_first=heavy and images * rows * columns <= 36)
-    if groups > 1:
+    # XLA's convolution is twenty times slower where the window is larger than the input.
+    overhangs = window.size[0] > input_size[0] or window.size[1] > input_size[1]
+    if groups > 1 or (overhangs and not heavy):
         return Product(window, groups)
     if outputs <= NARROW and window.dilation == (1, 1):
         return Widened(window, pixels=NARROW // outputs + 1)
-    if heavy and pixels <= 256 and window.size == (3, 3):
+    if heavy and (overhangs or (pixels <= 256 and window.size == (3, 3))):
         return Product(window, weights_first=images * pixels <= 1024)
     return Kernel(window)

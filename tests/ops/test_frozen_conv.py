@@ -69,6 +69,7 @@ def square(size, stride=1, padding=0):
         (square(5, 1, 1), (1, 6), (28, 28), 1, "Widened _Flipped"),
         (square(3, 2, 1), (32, 48), (14, 15), 1, "Kernel _Scattered"),
         (square(3, 2, 1), (256, 256), (7, 8), 1, "Product _Scattered"),
+        (square(5, 1, 2), (24, 32), (4, 4), 1, "Product _Flipped"),
         (square(1, 2), (32, 40), (7, 8), 1, "Product _Scattered"),
         (square(1), (256, 300), (3, 2), 1, "Product _Flipped"),
         (square(3, 1, 1), (12, 24), (17, 19), 3, "Winograd _Flipped"),
