@@ -33,7 +33,9 @@ def test_logits_and_gradients_are_as_good_as_torchs(pretrained, photographs):
     logits, direction, gradient = torch_pass(single, pixels)
     _, _, exact = torch_pass(copy.deepcopy(single).double(), pixels.astype(np.float64))
     for form in (model, model.frozen()):
-        our_logits, our_gradient = jax_pass(form, pixels, direction)
+        as_for_users = {"xla_backend_optimization_level": 3}  # rounding is the subject here
+        program = jax_pass.lower(form, pixels, direction).compile(as_for_users)
+        our_logits, our_gradient = program(form, pixels, direction)
         assert_close(our_logits, logits, 1e-4)
         # ReLU ties alone make about 3e-3, in whichever implementation happens to meet them.
         assert relative_error(our_gradient, exact) < 3 * max(relative_error(gradient, exact), 3e-3)
