@@ -5,11 +5,17 @@ from typing import Any
 from jaxperturb import losses
 from jaxperturb.attack.apgd import APGD, apgd
 from jaxperturb.attack.fool import Fool, fool
+from jaxperturb.attack.patch import Patch, train_patch
+from jaxperturb.attack.patch_trial import PatchTrial, try_patch
 from jaxperturb.attack.pgd import PGD, pgd
+from jaxperturb.attack.placement import apply_patch
 from jaxperturb.attack.robustness import Robustness, robustness
 from jaxperturb.attack.search import Attack
 from jaxperturb.classifier import Classifier
 from jaxperturb.datasets import Dataset
+from jaxperturb.defend.defended import defended
+from jaxperturb.defend.inpainter import Inpainter, fill_holes
+from jaxperturb.defend.removal import Defence, remove_patch
 from jaxperturb.engine.custom import optimize
 from jaxperturb.engine.loop import Optimized
 from jaxperturb.engine.method import State, Task
@@ -22,6 +28,7 @@ from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.gabor.training import Recipe, Training, train
 from jaxperturb.io.images import UnreadableImageError, load_images, save_image
 from jaxperturb.io.models import load_model, save_model
+from jaxperturb.io.patches import load_patch, save_patch
 from jaxperturb.ops.gabor import gabor_filters
 from jaxperturb.preprocessing import Preprocessing
 
@@ -31,11 +38,15 @@ __all__ = [
     "Attack",
     "Classifier",
     "Dataset",
+    "Defence",
     "Explanation",
     "Fool",
     "GaborNetwork",
+    "Inpainter",
     "MeaningfulPerturbation",
     "Optimized",
+    "Patch",
+    "PatchTrial",
     "PixelMask",
     "Preprocessing",
     "Recipe",
@@ -45,22 +56,30 @@ __all__ = [
     "Training",
     "UnreadableImageError",
     "apgd",
+    "apply_patch",
+    "defended",
+    "fill_holes",
     "fool",
     "gabor_filters",
     "gabor_lipschitz",
     "grad_cam",
     "load_images",
     "load_model",
+    "load_patch",
     "losses",
     "meaningful_perturbation",
     "optimize",
     "pgd",
     "pixel_mask",
+    "remove_patch",
     "robustness",
     "save_image",
     "save_model",
+    "save_patch",
     "sigma_regularizer",
     "train",
+    "train_patch",
+    "try_patch",
 ]
 
 

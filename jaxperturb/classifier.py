@@ -276,6 +276,8 @@ class Classifier:
         leaves = jax.tree.leaves(self.weights)
         if is_traced(leaves):
             raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
+        if hasattr(self.function, "freeze"):  # it runs other Classifiers, which are its weights
+            return self._derived(self.function, self.function.freeze(self.weights, long_job))
         if not isinstance(self.function, Graph):
             return self._derived(self.function, jax.device_put(self.weights, device_of(leaves)))
         for known in self._frozen_forms:
@@ -304,6 +306,8 @@ class Classifier:
 
         `copies` is how many more arrays of that shape the caller holds for each of them.
         """
+        if hasattr(self.function, "capacity"):
+            return self.function.capacity(self.weights, image_shape, copies)
         leaves, structure = jax.tree.flatten(self)
         if isinstance(self.function, Graph):
             activations = 4 * self.function.value_count(self.weights)

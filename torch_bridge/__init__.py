@@ -4,6 +4,7 @@ from torch_bridge.conversion import convert
 from torch_bridge.datasets import load_dataset
 from torch_bridge.errors import ConversionError, UnsupportedOperatorError
 from torch_bridge.gabor_checkpoints import load_checkpoint, save_checkpoint
+from torch_bridge.inpainters.loading import load_inpainter
 from torch_bridge.loading import load, load_source
 from torch_bridge.lowering.custom import register_lowering
 from torch_bridge.parity import Parity, compare
@@ -19,6 +20,7 @@ __all__ = [
     "load",
     "load_checkpoint",
     "load_dataset",
+    "load_inpainter",
     "load_source",
     "register_lowering",
     "save_checkpoint",

@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,17 @@ from jaxperturb.checks import some
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 # The auxiliary heads of GoogLeNet and Inception, which eval mode never runs.
 _TRAINING_ONLY = ("aux1.", "aux2.", "AuxLogits.")
+
+
+def archive_holds(path: Path, *endings: str) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(endings) for name in archive.namelist())
+
+
+def is_torchscript(path: Path) -> bool:
+    return archive_holds(path, "/constants.pkl")
 
 
 def read_checkpoint(path: Path, *, trust_code: bool = False) -> Any:
@@ -51,11 +63,12 @@ def state_dict_of(checkpoint: Any, path: Path) -> dict[str, torch.Tensor]:
 
 
 def load_weights(module: nn.Module, path: Path, *, trust_code: bool = False) -> None:
-    """Load a state dict. A missing, surplus or misshapen entry is an error."""
-    state, wanted = (
-        state_dict_of(read_checkpoint(path, trust_code=trust_code), path),
-        module.state_dict(),
-    )
+    load_state(module, state_dict_of(read_checkpoint(path, trust_code=trust_code), path), path)
+
+
+def load_state(module: nn.Module, state: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Load the state dict that `path` held. A missing, surplus or misshapen entry is an error."""
+    wanted = module.state_dict()
     # DataParallel, torch.compile and Lightning each put a name before every key.
     while not wanted.keys() & state.keys() and len({key.partition(".")[0] for key in state}) == 1:
         if not all("." in key for key in state):

@@ -1,13 +1,12 @@
 """A user's own network: a function that builds it, a `torch.export` file, or a pickled module."""
 
 import pkgutil
-import zipfile
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from torch_bridge.checkpoints import read_checkpoint
+from torch_bridge.checkpoints import archive_holds, is_torchscript, read_checkpoint
 from torch_bridge.gabor_checkpoints import holds_network, network_source
 from torch_bridge.zoo import Request, Source
 
@@ -23,13 +22,6 @@ def from_function(request: Request) -> Source:
     if not isinstance(module, nn.Module):
         raise ValueError(f"{request.name} gives {type(module).__name__}, not a torch.nn.Module.")
     return Source(module, request.input_shape(_USUAL_SHAPE))
-
-
-def _holds(path: Path, *endings: str) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(endings) for name in archive.namelist())
 
 
 def _from_export(path: Path, request: Request) -> Source:
@@ -54,9 +46,9 @@ def _from_export(path: Path, request: Request) -> Source:
 
 def from_file(request: Request) -> Source:
     path = Path(request.name)
-    if _holds(path, "/archive_format", "serialized_exported_program.json"):
+    if archive_holds(path, "/archive_format", "serialized_exported_program.json"):
         return _from_export(path, request)
-    if _holds(path, "/constants.pkl"):
+    if is_torchscript(path):
         raise ValueError(
             f"{path} is TorchScript, which cannot be traced. Save it with torch.export."
         )

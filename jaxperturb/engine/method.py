@@ -44,6 +44,11 @@ class State:
     optimizer_state: Any
 
 
+def cosine_decay(first: Any, steps: Any) -> optax.Schedule:
+    """From `first` to 0. Unlike optax's, it takes a traced number of steps."""
+    return lambda step: first * (1 + jnp.cos(jnp.pi * jnp.minimum(step / steps, 1))) / 2
+
+
 class Method:
     """A perturbation method for one image. A subclass is a pytree of its settings.
 
@@ -125,6 +130,12 @@ class Method:
         params = jax.tree.map(lambda p: jnp.asarray(p, jnp.result_type(p)), self.start(task, key))
         return State(task, params, self.optimizer().init(params))
 
+    def judge(
+        self, model: Classifier, images: Array, tasks: Task, noise: Any, keys: Array | None
+    ) -> tuple[Array, Terms]:
+        """`loss` of (images, samples) perturbed images, for a method to add what logits lack."""
+        return jax.vmap(jax.vmap(self.loss, (0, None)))(model.apply(images, keys), tasks)
+
     def measure(
         self, model: Classifier, states: State, noise: Any, keys: Array | None, weights: Array
     ) -> tuple[Any, Terms]:
@@ -133,15 +144,11 @@ class Method:
         `noise` and `keys` lead with (images, samples). The network sees them as one batch.
         """
 
-        def over_samples(function: Any, in_axes: tuple) -> Any:
-            return jax.vmap(jax.vmap(function, in_axes, axis_size=len(weights)))
-
         def total_loss(params: Any) -> tuple[Array, Terms]:
             copies = jax.tree.map(lambda leaf: repeat(leaf, len(weights), 1), params)
-            images = over_samples(self.perturb, (0, None, 0))(copies, states.task, noise)
-            losses, terms = over_samples(self.loss, (0, None))(
-                model.apply(images, keys), states.task
-            )
+            perturb = jax.vmap(jax.vmap(self.perturb, (0, None, 0), axis_size=len(weights)))
+            images = perturb(copies, states.task, noise)
+            losses, terms = self.judge(model, images, states.task, noise, keys)
             terms = {
                 name: (term.astype(weights.dtype) * weights[None]).sum(1)
                 for name, term in (terms | {"loss": losses}).items()

@@ -20,11 +20,42 @@ from jaxperturb.ops.noise import sample_keys
 from jaxperturb.presets import Presets
 from jaxperturb.pytrees import pytree, static
 
-_PREDICTED = -1
+PREDICTED = -1
 
 
 def presets(size: Sequence[int]) -> Presets:
     return {"default": {"layer": None}, "published": {"layer": None}}
+
+
+def cam_layer(model: Classifier, name: str | None, image_shape: Sequence[int]) -> str:
+    """The name of the layer that was asked for, or of the default one."""
+    layers = model.layers(image_shape)
+    return (find_layer(name, layers) if name else default_layer(layers, image_shape[:2])).name
+
+
+def class_evidence(
+    model: Classifier, name: str, images: Array, keys: Array | None, targets: Any = PREDICTED
+) -> tuple[Array, Array, Array]:
+    """(N, h, w) of Σ_k w_k·A_k at a layer, before any ReLU; the targets; and the logits."""
+    size = images.shape[1], images.shape[2]
+    layer = find_layer(name, model.layers(images.shape[1:]))
+    grid, shape = find_grid(layer, size), public_shape(layer, size)
+    if grid is None:
+        raise ValueError(f"Layer {name!r} has shape {shape}, which is no grid of positions.")
+
+    def run(nudge: Array) -> tuple[Array, Array]:
+        logits, found = model.probe(images, {name: nudge}, keys)
+        return logits, found[name]
+
+    zeros = jnp.zeros((len(images), *shape), images.dtype)
+    logits, pull_back, activations = jax.vjp(run, zeros, has_aux=True)
+    targets = jnp.where(targets == PREDICTED, logits.argmax(1), targets)
+    (gradients,) = pull_back(jax.nn.one_hot(targets, logits.shape[1], dtype=logits.dtype))
+    activations, gradients = (
+        a.reshape(len(images), -1, shape[-1])[:, grid.prefix :] for a in (activations, gradients)
+    )
+    evidence = (activations * gradients.mean(1, keepdims=True)).sum(2)
+    return evidence.reshape(-1, grid.height, grid.width), targets, logits
 
 
 @pytree
@@ -35,33 +66,14 @@ class _GradCam:
         self, model: Classifier, images: Array, targets: Array, keys: Array
     ) -> tuple[dict[str, Array], Array, Array]:
         """The maps, the targets and the logits of a batch."""
-        size = images.shape[1], images.shape[2]
-        layer = find_layer(self.layer, model.layers(images.shape[1:]))
-        grid, shape = find_grid(layer, size), public_shape(layer, size)
-        if grid is None:
-            raise ValueError(
-                f"Layer {layer.name!r} has shape {shape}, which is no grid of positions."
-            )
 
-        def run(nudge: Array) -> tuple[Array, Array]:
-            logits, found = model.probe(images, {layer.name: nudge}, keys)
-            return logits, found[layer.name]
-
-        zeros = jnp.zeros((len(images), *shape), images.dtype)
-        logits, pull_back, activations = jax.vjp(run, zeros, has_aux=True)
-        targets = jnp.where(targets == _PREDICTED, logits.argmax(1), targets)
-        (gradients,) = pull_back(jax.nn.one_hot(targets, logits.shape[1], dtype=logits.dtype))
-
-        def one_image(image: Array, activation: Array, gradient: Array) -> dict[str, Array]:
-            activation, gradient = (
-                a.reshape(-1, shape[-1])[grid.prefix :] for a in (activation, gradient)
-            )
-            evidence = jax.nn.relu((activation * gradient.mean(0, keepdims=True)).sum(1))
-            mask = min_max_scale(evidence.reshape(grid.height, grid.width))
-            saliency = min_max_scale(resize(mask, size))
+        def one_image(image: Array, evidence: Array) -> dict[str, Array]:
+            mask = min_max_scale(jax.nn.relu(evidence))
+            saliency = min_max_scale(resize(mask, (image.shape[0], image.shape[1])))
             return {"mask": mask, "saliency": saliency, "perturbed": saliency[..., None] * image}
 
-        return jax.vmap(one_image)(images, activations, gradients), targets, logits
+        evidence, targets, logits = class_evidence(model, self.layer, images, keys, targets)
+        return jax.vmap(one_image)(images, evidence), targets, logits
 
 
 @jax.jit
@@ -96,13 +108,10 @@ def grad_cam(
     traced = is_traced(model, images, targets, key)
     pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
     count, shape = len(pixels), pixels.shape[1:]
-    layers = model.layers(shape)
-    method = _GradCam(
-        (find_layer(layer, layers) if layer else default_layer(layers, shape[:2])).name
-    )
+    method = _GradCam(cam_layer(model, layer, shape))
     ids = ids if is_traced(ids) else check_ids(ids, count)
     if targets is None:
-        targets = np.full(count, _PREDICTED, np.int32)
+        targets = np.full(count, PREDICTED, np.int32)
     elif not is_traced(targets):
         targets = check_classes(
             "targets", targets, count, model.class_count(shape), model.class_names

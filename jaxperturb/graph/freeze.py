@@ -42,18 +42,24 @@ def _pool_before_relu(rewrite: Rewrite) -> None:
 
 
 def _freeze_products(rewrite: Rewrite, long_job: bool) -> None:
-    for node in rewrite.matching("conv", "linear"):
+    for node in rewrite.matching("conv", "conv_transpose", "linear"):
         x, weight_name, *bias = node.inputs
-        (weight,), shape = rewrite.read([weight_name]), rewrite.shapes[x]
-        if node.op == "conv":
+        is_transpose, op = node.op == "conv_transpose", node.op.removesuffix("_transpose")
+        (weight,), shape = (
+            rewrite.read([weight_name]),
+            node.shape if is_transpose else rewrite.shapes[x],
+        )
+        if op == "conv":
             settings = dict(node.settings)
             geometry = settings["window"], settings["groups"], (shape[0], shape[1])
         else:
             weight, geometry = weight[None, None], (Window((1, 1)), 1, (1, prod(shape[:-1])))
         plan, forward, backward = plan_conv(weight, *geometry, long_job=long_job)
+        if is_transpose:
+            plan, forward, backward = plan.transposed(), backward, forward
         inputs = (x, *rewrite.store(node, forward=forward, backward=backward), *bias)
         rewrite.nodes[node.name] = node._replace(
-            op=f"frozen_{node.op}", inputs=inputs, settings=(("plan", plan),)
+            op=f"frozen_{op}", inputs=inputs, settings=(("plan", plan),)
         )
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxperturb.ops import gabor, lean, planar, pool, training
-from jaxperturb.ops.conv import conv
+from jaxperturb.ops.conv import conv, conv_transpose
 from jaxperturb.ops.frozen_conv import ConvPlan, frozen_conv
 from jaxperturb.ops.kinks import absolute, clamp
 from jaxperturb.ops.trained_conv import trained_conv, trained_product
-from jaxperturb.ops.windows import Window
+from jaxperturb.ops.windows import Pair, Window, gather_taps, scatter_taps
 
 Operator = Callable[..., Array]
 
@@ -24,9 +24,14 @@ def _add_bias(y: Array, bias: Array | None) -> Array:
 
 
 def _conv(
-    x: Array, weight: Array, bias: Array | None = None, *, window: Window, groups: int
+    op: Operator, x: Array, weight: Array, bias: Array | None = None, **geometry: Any
 ) -> Array:
-    return _add_bias(conv(x, weight, window=window, groups=groups), bias)
+    return _add_bias(op(x, weight, **geometry), bias)
+
+
+def _fold(taps: Array, *, window: Window, size: Pair) -> Array:
+    by_tap = jnp.unstack(taps, axis=3)
+    return scatter_taps(lambda tap, *views: views[tap], by_tap, window, size)
 
 
 def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -106,7 +111,10 @@ def _resample(x: Array, matrix: Array, *, axis: int) -> Array:
 
 
 PLAIN: dict[str, Operator] = {
-    "conv": _conv,
+    "conv": partial(_conv, conv),
+    "conv_transpose": partial(_conv, conv_transpose),
+    "unfold": lambda x, *, window: jnp.stack(gather_taps(x, window), 3),
+    "fold": _fold,
     "linear": _linear,
     "gabor": partial(_gabor, gabor.plain_layer),
     "einsum": _einsum,

@@ -1,5 +1,8 @@
 """The plain convolution: cuDNN's on a GPU, and differentiable in every way."""
 
+from functools import partial
+
+import jax
 from jax import Array, lax
 
 from jaxperturb.ops.windows import Window
@@ -16,3 +19,10 @@ def conv(x: Array, weight: Array, *, window: Window, groups: int = 1) -> Array:
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=groups,
     )
+
+
+def conv_transpose(y: Array, weight: Array, *, window: Window, groups: int = 1) -> Array:
+    """The transpose of `conv` with the same arguments."""
+    shape = (len(y), *window.input_size(y.shape[1:3]), weight.shape[2] * groups)
+    forward = partial(conv, weight=weight, window=window, groups=groups)
+    return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, y.dtype))(y)[0]

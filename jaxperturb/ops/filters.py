@@ -13,13 +13,32 @@ def resize(image: Array, size: Pair) -> Array:
     return jax.image.resize(image, (*size, *image.shape[2:]), "bilinear", antialias=False)
 
 
+def _lanczos_weights(source: int, goal: int) -> np.ndarray:
+    centres = (np.arange(goal)[:, None] + 0.5) * source / goal - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-3, 5)
+    weights = np.sinc(taps - centres) * np.sinc((taps - centres) / 4)
+    matrix = np.einsum("gt,gts->gs", weights, np.eye(source)[taps.clip(0, source - 1)])
+    return (matrix / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+def resize_lanczos(image: Array, size: Pair) -> Array:
+    """An (h, w) map by OpenCV's `INTER_LANCZOS4`: eight taps, and the edge repeated."""
+    rows, columns = map(_lanczos_weights, image.shape, size)
+    return jnp.linalg.multi_dot([rows, image, columns.T], precision="highest")
+
+
 def gaussian_blur(image: Array, sigma: float, size: int | None = None) -> Array:
     """Blur with `size` taps a side (by default out to 3σ), mirroring without repeating the edge."""
     if sigma == 0:
         return image
     radius = int(np.ceil(3 * sigma)) if size is None else size // 2
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    weights /= weights.sum()
+    return blur(image, weights)
+
+
+def blur(image: Array, weights: np.ndarray) -> Array:
+    """The weighted mean along rows and then columns, by an odd number of taps. Edges mirror."""
+    weights, radius = weights / weights.sum(), len(weights) // 2
     for axis in (0, 1):
         length = image.shape[axis]
         mirrored = np.pad(np.arange(length), radius, "reflect")

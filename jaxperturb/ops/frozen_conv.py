@@ -112,8 +112,11 @@ def _choose_transpose(forward: Kernel, channels: Pair, input_size: Pair, **job: 
 class ConvPlan:
     """The kernels that run one convolution forward and backward."""
 
-    forward: Kernel
-    backward: _Transpose
+    forward: Kernel | _Transpose
+    backward: Kernel | _Transpose
+
+    def transposed(self) -> "ConvPlan":
+        return ConvPlan(self.backward, self.forward)
 
 
 def choose_plan(

@@ -35,6 +35,17 @@ class Window(NamedTuple):
         )
         return rows, columns
 
+    def input_size(self, output_size: Sequence[int]) -> Pair:
+        """The smallest input that gives this output."""
+        rows, columns = (
+            (output_size[axis] - 1) * self.stride[axis]
+            + self.reach(axis)
+            + 1
+            - sum(self.padding[axis])
+            for axis in (0, 1)
+        )
+        return rows, columns
+
     def phases(self, axis: int) -> list[list[Pair]]:
         """For each phase r, the (tap, shift) by which output q + shift reads input q·stride + r."""
         stride, before = self.stride[axis], self.padding[axis][0]

@@ -56,7 +56,34 @@ def length(x):
     return x.shape[2] * x.shape[3]
 
 
+def spectrum_mixed(x):
+    spectrum = torch.fft.rfftn(x, dim=(-2, -1), norm="ortho")
+    mixed = torch.complex(spectrum.imag.relu(), spectrum.real.roll(1, 1))
+    return torch.fft.irfftn(mixed, x.shape[2:], dim=(-2, -1), norm="ortho")
+
+
+def full_spectra(x):
+    spectra = torch.fft.fft2(x, norm="forward"), torch.fft.ifft(torch.fft.fft(x, 7, 1), dim=2)
+    return torch.cat([torch.view_as_real(spectrum).flatten(1) for spectrum in spectra], 1)
+
+
+def own_patches_as_filters(x):
+    def one(image):
+        filters = F.unfold(image, 3, stride=3).mT.reshape(-1, 4, 3, 3)
+        scores = F.conv2d(image, filters, padding=1)
+        return F.conv_transpose2d(scores, filters, stride=2, padding=1)
+
+    return torch.cat([one(image[None]) for image in x])
+
+
 CASES = {
+    "real spectra": spectrum_mixed,
+    "complex spectra": full_spectra,
+    "unfold and fold": lambda x: F.fold(
+        F.unfold(x, (3, 2), (1, 2), 1, (2, 1)).sin(), x.shape[2:], (3, 2), (1, 2), 1, (2, 1)
+    ),
+    "unfold an axis": lambda x: x.unfold(2, 3, 2).movedim(1, -1),
+    "own patches as filters": own_patches_as_filters,
     "activations": lambda x: torch.cat(
         [
             f(3 * x)

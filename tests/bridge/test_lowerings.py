@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+import torch_bridge as tb
 from tests.bridge.cases import CASES
 from tests.helpers import Probe, assert_converts, random_array
 
@@ -65,6 +66,29 @@ def test_convolutions(size, kernel, stride, padding, dilation, channels, bias, m
     nn.init.normal_(norm.running_mean)
     nn.init.uniform_(norm.running_var, 0.5, 2)
     check_where_torch_runs(Probe(nn.Sequential(conv, norm)), random_array(2, *size, inputs))
+
+
+@given(
+    size=pairs(5, 8),
+    kernel=pairs(1, 4),
+    stride=pairs(1, 3),
+    padding=pairs(0, 2),
+    extra=pairs(0, 1),
+    dilation=pairs(1, 2),
+    channels=st.sampled_from([(5, 1, 1), (6, 6, 6), (9, 6, 3), (18, 20, 1)]),
+)
+def test_transposed_convolutions(size, kernel, stride, padding, extra, dilation, channels):
+    inputs, outputs, groups = channels
+    extra = [min(e, max(s, d) - 1) for e, s, d in zip(extra, stride, dilation, strict=True)]
+    conv = nn.ConvTranspose2d(
+        inputs, outputs, kernel, stride, padding, extra, groups, True, dilation
+    )
+    check_where_torch_runs(Probe(conv), random_array(2, *size, inputs))
+
+
+def test_other_operators_refuse_complex_numbers():
+    with pytest.raises(tb.UnsupportedOperatorError, match="complex numbers"):
+        tb.convert(Probe(lambda x: torch.fft.fft2(x).abs()), (4, 4, 1))
 
 
 POOLS = {"size": pairs(5, 12), "kernel": pairs(1, 4), "stride": pairs(1, 3), "padding": pairs(0, 1)}

@@ -55,6 +55,13 @@ class Value:
         return Value(self.node, (1,) * added + self.shape, tuple(a + added for a in self.order))
 
 
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor that depends on the image. `parts` is its `view_as_real`."""
+
+    parts: Value
+
+
 Operand = Value | torch.Tensor
 
 

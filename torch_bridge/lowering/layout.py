@@ -28,6 +28,12 @@ def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
     return Value(x.node, x.sizes(dims), tuple(dims.index(axis) for axis in x.order))
 
 
+@lowers("movedim", "moveaxis")
+def _movedim(b: Builder, x: Value, source: Any, destination: Any) -> Value:
+    numbered = torch.empty(tuple(range(x.ndim)), device="meta")
+    return permute(b, x, numbered.movedim(source, destination).shape)
+
+
 @lowers("transpose", "swapaxes", "swapdims", "t", "mT")
 def transpose(b: Builder, x: Value, first: int = -2, second: int = -1) -> Value:
     dims = list(range(x.ndim))
@@ -119,7 +125,7 @@ def slice_along(
 
 
 @lowers("select")
-def _select(b: Builder, x: Value, dim: int, index: int) -> Value:
+def select(b: Builder, x: Value, dim: int, index: int) -> Value:
     dim, index = dim % x.ndim, index % x.shape[dim]
     row = b.along("slice", x, dim, 1, start=index, stop=index + 1, step=1)
     return reshape(b, row, x.shape[:dim] + x.shape[dim + 1 :])
@@ -127,7 +133,7 @@ def _select(b: Builder, x: Value, dim: int, index: int) -> Value:
 
 @lowers("unbind")
 def _unbind(b: Builder, x: Value, dim: int = 0) -> list[Value]:
-    return [_select(b, x, dim, index) for index in range(x.shape[dim])]
+    return [select(b, x, dim, index) for index in range(x.shape[dim])]
 
 
 @lowers("split", "split_with_sizes")
@@ -156,7 +162,7 @@ def concatenate(b: Builder, parts: Sequence[Operand], dim: int = 0) -> Value:
 
 
 @lowers("stack")
-def _stack(b: Builder, parts: Sequence[Operand], dim: int = 0) -> Value:
+def stack(b: Builder, parts: Sequence[Operand], dim: int = 0) -> Value:
     return concatenate(b, [_unsqueeze(b, part, dim) for part in parts], dim)
 
 

@@ -20,7 +20,7 @@ def _transposed(b: Builder, x: Operand) -> Operand:
 def _linear(b: Builder, x: Operand, weight: Operand, bias: Operand | None = None) -> Value:
     fixed = isinstance(weight, torch.Tensor) and weight.ndim == 2 and not isinstance(bias, Value)
     if not (fixed and isinstance(x, Value)):
-        y = _matmul(b, x, _transposed(b, weight) if weight.ndim == 2 else weight)
+        y = matmul(b, x, _transposed(b, weight) if weight.ndim == 2 else weight)
         return y if bias is None else b.elementwise("add", y, bias)
     order = (*(dim for dim in x.order if dim != x.ndim - 1), x.ndim - 1)
     inputs = [b.arrange(x, order), b.weight(weight, (1, 0))]
@@ -59,7 +59,7 @@ def _einsum(b: Builder, equation: str, operands: Sequence[Operand], path: Any = 
 
 
 @lowers("matmul", "mm", "bmm")
-def _matmul(b: Builder, x: Operand, y: Operand) -> Value:
+def matmul(b: Builder, x: Operand, y: Operand) -> Value:
     if isinstance(y, torch.Tensor) and y.ndim == 2:
         return _linear(b, x, y.T)
     rows, columns = "i" * (x.ndim > 1), "k" * (y.ndim > 1)
@@ -82,9 +82,9 @@ def _attention(
         raise NotLowerable("uses dropout or grouped queries")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     query = query * scale if isinstance(query, torch.Tensor) else b.elementwise("mul", query, scale)
-    scores = _matmul(b, query, _transposed(b, key))
+    scores = matmul(b, query, _transposed(b, key))
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
         scores = b.elementwise("mask_scores", scores, mask)
-    return _matmul(b, softmax_along("softmax", b, scores, -1), value)
+    return matmul(b, softmax_along("softmax", b, scores, -1), value)

@@ -12,8 +12,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from jaxperturb.graph import Layer
 from torch_bridge.errors import UnsupportedOperatorError
-from torch_bridge.lowering.builder import Builder, NotLowerable, Value
-from torch_bridge.lowering.registry import find_lowering
+from torch_bridge.lowering.builder import Builder, Complex, NotLowerable, Value
+from torch_bridge.lowering.registry import COMPLEX, find_lowering
 
 # These read nothing but the shape and type of the argument at this position.
 _TEMPLATE_ARGUMENT = {
@@ -39,6 +39,10 @@ def data_inputs(node: fx.Node) -> list[fx.Node]:
 
 def is_structural(node: fx.Node) -> bool:
     return node.target is operator.getitem or _short_name(node) in _REGIONS
+
+
+def _is_complex(x: Any) -> bool:
+    return isinstance(x, Complex) or (isinstance(x, torch.Tensor) and x.is_complex())
 
 
 class ModuleCall(NamedTuple):
@@ -139,9 +143,12 @@ class Lowerer:
             args = (*args[:at], template, *args[at + 1 :])
 
         random = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
-        if not random and not any(isinstance(self.results[i], Value) for i in data_inputs(node)):
+        inputs = [self.results[i] for i in data_inputs(node)]
+        if not random and not any(isinstance(x, Value | Complex) for x in inputs):
             return function(*args, **kwargs)
         if lowering := find_lowering(function):
+            if lowering not in COMPLEX and any(map(_is_complex, inputs)):
+                raise NotLowerable("takes complex numbers; work on `view_as_real` of them")
             self.builder.expected = node.meta.get("val")
             return lowering(self.builder, *args, **kwargs)
         if random:

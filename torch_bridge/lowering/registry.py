@@ -7,13 +7,17 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 # A lowering takes the builder and then the operator's own arguments.
 LOWERINGS: dict[str, Callable[..., Any]] = {}
+# The lowerings that know `Complex`. Any other would compute on the wrong numbers.
+COMPLEX: set[Callable[..., Any]] = set()
 
 
-def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+def lowers(*names: str, complex_numbers: bool = False) -> Callable[[Lowering], Lowering]:
     """Register for ATen operators: "add" serves every overload, "max.other" only that one."""
 
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS.update({f"aten.{name}": lowering for name in names})
+        if complex_numbers:
+            COMPLEX.add(lowering)
         return lowering
 
     return register

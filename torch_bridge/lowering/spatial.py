@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from jaxperturb.ops.windows import Pair, Window
 from torch_bridge.lowering.builder import Builder, NotLowerable, Operand, Value
-from torch_bridge.lowering.layout import reshape
+from torch_bridge.lowering.layout import reshape, take, transpose
+from torch_bridge.lowering.patches import fold, unfold
+from torch_bridge.lowering.products import matmul
 from torch_bridge.lowering.reductions import max_along, reduce_over
 from torch_bridge.lowering.registry import lowers
 
@@ -26,13 +28,17 @@ def _slide(
     """Apply a window operator to (B, C, H, W), where B counts parts of one image, or (C, H, W)."""
     leading, x = x.shape[:-3], x.with_rank(4)
     source = b.arrange(x, (2, 3, 1) if x.shape[0] == 1 else (0, 2, 3, 1))
-    size = window.output_size(x.shape[2:])
+    size = (window.input_size if op == "conv_transpose" else window.output_size)(x.shape[2:])
     inputs = [b.reshaped(source, x.sizes((2, 3, 1))), *weights]
     node = b.emit(op, inputs, (*size, channels), window=window, **settings)
     if x.shape[0] != 1:
         node = b.reshaped(node, (x.shape[0], *size, channels))
     y = Value.of(node, (x.shape[0], channels, *size), (0, 2, 3, 1))
     return reshape(b, y, (*leading, channels, *size))
+
+
+def _conv_weights(b: Builder, weight: Operand, bias: Operand | None) -> list[str]:
+    return [b.weight(weight, (2, 3, 1, 0)), *([] if bias is None else [b.weight(bias)])]
 
 
 @lowers("conv2d")
@@ -52,9 +58,35 @@ def _conv2d(
     else:
         rows, columns = 2 * padding[0], 2 * padding[-1]
     sides = (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2)
-    weights = [b.weight(weight, (2, 3, 1, 0)), *([] if bias is None else [b.weight(bias)])]
     window = window._replace(padding=sides)
+    if isinstance(weight, Value) and groups == 1 and bias is None:
+        y = matmul(b, reshape(b, weight, (weight.shape[0], -1)), unfold(b, x, window))
+        return reshape(b, y, (*y.shape[:-1], *window.output_size(x.shape[-2:])))
+    weights = _conv_weights(b, weight, bias)
     return _slide(b, "conv", x, weight.shape[0], window, *weights, groups=groups)
+
+
+@lowers("conv_transpose2d")
+def _conv_transpose2d(
+    b: Builder,
+    x: Value,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    output_padding: Sizes = (0,),
+    groups: int = 1,
+    dilation: Sizes = (1,),
+) -> Value:
+    """The window is that of the convolution whose transpose this is."""
+    rows, columns = ((p, p - q) for p, q in zip(_pair(padding), _pair(output_padding), strict=True))
+    window = Window(_pair(weight.shape[2:]), _pair(stride), (rows, columns), _pair(dilation))
+    if isinstance(weight, Value) and groups == 1 and bias is None:
+        by_tap = transpose(b, reshape(b, weight, (weight.shape[0], -1)))
+        taps = matmul(b, by_tap, reshape(b, x, (*x.shape[:-2], -1)))
+        return fold(b, taps, window, window.input_size(x.shape[-2:]))
+    weights = _conv_weights(b, weight, bias)
+    return _slide(b, "conv_transpose", x, weight.shape[1] * groups, window, *weights, groups=groups)
 
 
 @lowers("conv1d")
@@ -125,9 +157,11 @@ def _avg_pool(
     return b.elementwise("mul", sums, scale.max().item() if scale.unique().numel() == 1 else scale)
 
 
-def _resample(b: Builder, x: Value, dim: int, matrix: torch.Tensor) -> Value:
+def resample(b: Builder, x: Value, dim: int, matrix: torch.Tensor) -> Value:
     if torch.equal(matrix, torch.eye(len(matrix))):
         return x
+    if matrix.count_nonzero() == matrix.shape[1] and (matrix.amax(0) == 1).all():
+        return take(b, x, dim, matrix.argmax(0))
     return b.along("resample", x, dim, matrix.shape[1], b.weight(matrix))
 
 
@@ -136,7 +170,7 @@ def _separable(b: Builder, x: Value, along: Callable[[int, torch.Tensor], torch.
     for axis in (0, 1):
         length = x.shape[axis - 2]
         basis = torch.eye(length)[None, :, :, None].expand(-1, -1, -1, 2)
-        x = _resample(b, x, axis - 2, along(axis, basis)[0, :, :, 0])
+        x = resample(b, x, axis - 2, along(axis, basis)[0, :, :, 0])
     return x
 
 

@@ -1,0 +1,1 @@
+"""Finding an adversarial patch, and painting it out."""

@@ -1,0 +1,1 @@
+"""Inpainting networks as PyTorch modules, and their conversion."""
