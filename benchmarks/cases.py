@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import attacks, masks, training
+from benchmarks import attacks, masks, patches, training
 from benchmarks.case import Case
 from benchmarks.grad_cam import grad_cam
 from benchmarks.gradient import gradient
@@ -21,5 +21,8 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "pgd-full": partial(attacks.pgd, early_exit=False),
     "curve": partial(attacks.curve, attack="pgd"),
     "curve-auto": partial(attacks.curve, attack="auto"),
+    "patch": patches.train,
+    "locate-patch": patches.locate,
+    **{name: partial(patches.inpaint, name=name) for name in patches.NETWORKS},
     "train": training.train,
 }

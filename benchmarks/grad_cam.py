@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import torch
 
 import jaxperturb as jp
 from benchmarks.case import OURS, Case, require_close
@@ -12,35 +15,35 @@ from torch_bridge import reference
 from torch_bridge.validation.explanations import default_cam_layer
 
 
+def _layer_options(workload: Workload, module: Any) -> dict[str, Any]:
+    """Tuning wraps the network, so the layer is found by the end of its name."""
+    name, call, to_map = default_cam_layer(workload.model)
+    paths = [path for path, _ in module.named_modules() if path.endswith(f".{name}")]
+    return {"layer": module.get_submodule(min(paths, key=len)), "call": call, "to_map": to_map}
+
+
+def reference_contenders(workload: Workload, function: Callable, images: Any) -> dict[str, Any]:
+    """A reference that hooks Grad-CAM's layer, on each form of the module that keeps hooks."""
+    pixels = workload.tensor(images)
+
+    def build(tune: Callable) -> Callable[[], Any]:
+        module = tune(workload.module, pixels[:1])
+        options = _layer_options(workload, module)
+        return lambda: torch.as_tensor(function(module, pixels, **options)).cpu()
+
+    return {name: partial(build, tune) for name, tune in VARIANTS.items() if name != "compiled"}
+
+
 def grad_cam(workload: Workload, count: int) -> Case:
     images = workload.images(count)
     pixels = workload.tensor(images)
-    name, call, to_map = default_cam_layer(workload.model)
-
-    def layer_of(module: Any) -> Any:
-        """Tuning wraps the network, so the layer is found by the end of its name."""
-        return min(
-            (
-                (len(path), layer)
-                for path, layer in module.named_modules()
-                if path.endswith(f".{name}")
-            ),
-            key=lambda found: found[0],
-        )[1]
-
-    def build_reference(variant: str) -> Callable[[], Callable[[], Any]]:
-        def build() -> Callable[[], Any]:
-            module = VARIANTS[variant](workload.module, pixels[:1])
-            options: dict[str, Any] = {"layer": layer_of(module), "call": call, "to_map": to_map}
-            return lambda: reference.grad_cam(module, pixels, **options).cpu()
-
-        return build
 
     def build_peer() -> Callable[[], Any]:
         from pytorch_grad_cam import GradCAM
 
         module = copy.deepcopy(workload.module).requires_grad_()  # it fails on frozen weights
-        explainer = GradCAM(module, [layer_of(module)], reshape_transform=to_map)
+        options = _layer_options(workload, module)
+        explainer = GradCAM(module, [options["layer"]], reshape_transform=options["to_map"])
         return lambda: explainer(pixels, None)
 
     def check(maps: dict[str, Any]) -> None:
@@ -49,7 +52,7 @@ def grad_cam(workload: Workload, count: int) -> Case:
 
     contenders = {
         OURS: lambda: lambda: jp.grad_cam(workload.model, images).saliency,
-        **{variant: build_reference(variant) for variant in VARIANTS if variant != "compiled"},
+        **reference_contenders(workload, reference.grad_cam, images),
         "pytorch-grad-cam": build_peer,
     }
     return Case(f"{count} image(s)", count, contenders, check)

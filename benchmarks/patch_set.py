@@ -35,10 +35,13 @@ RECIPES = [
     Recipe("smooth", 949, 60, _SHORT | {"smoothness": 60}),  # strawberry
     Recipe("smooth", 323, 72, _SHORT | {"smoothness": 60}),  # monarch
 ]
+# Trained against the defence.
+ADAPTIVE = [Recipe("adaptive", 949, 66, _SHORT | {"smoothness": 30, "stealth": 3})]
 
 
 def trained(recipe: Recipe, model: jp.Classifier, images: np.ndarray, folder: Path) -> jp.Patch:
     if not (path := folder / f"{recipe.name}.png").exists():
+        model = jp.defended(model) if recipe in ADAPTIVE else model
         patch = jp.train_patch(model, images, recipe.target, size=recipe.size, **recipe.settings)
         folder.mkdir(parents=True, exist_ok=True)
         jp.save_patch(patch, path)

@@ -15,7 +15,7 @@ from jaxperturb.classifier import Classifier
 from jaxperturb.datasets import Dataset
 from jaxperturb.defend.defended import defended
 from jaxperturb.defend.inpainter import Inpainter, fill_holes
-from jaxperturb.defend.removal import Defence, remove_patch
+from jaxperturb.defend.removal import Defence, locate_patch, remove_patch
 from jaxperturb.engine.custom import optimize
 from jaxperturb.engine.loop import Optimized
 from jaxperturb.engine.method import State, Task
@@ -66,6 +66,7 @@ __all__ = [
     "load_images",
     "load_model",
     "load_patch",
+    "locate_patch",
     "losses",
     "meaningful_perturbation",
     "optimize",

@@ -83,13 +83,17 @@ class Programs:
     def __init__(self) -> None:
         self._compiled: dict[Any, Callable[..., Any]] = {}
 
-    def bind(self, function: Any, *args: Any, **static: Any) -> Callable[[], Any]:
-        """The call, ready for any thread."""
+    def find(self, function: Any, *args: Any, **static: Any) -> Callable[..., Any]:
+        """The program for arguments like these."""
         leaves, structure = jax.tree.flatten(args)
         signature = function, structure, *map(np.shape, leaves), *static.items()
         if signature not in self._compiled:
             self._compiled[signature] = compile_for(function, *args, **static)
-        return partial(self._compiled[signature], *args)
+        return self._compiled[signature]
+
+    def bind(self, function: Any, *args: Any, **static: Any) -> Callable[[], Any]:
+        """The call, ready for any thread."""
+        return partial(self.find(function, *args, **static), *args)
 
     def __call__(self, function: Any, *args: Any, **static: Any) -> Any:
         return self.bind(function, *args, **static)()
@@ -102,11 +106,12 @@ def map_chunks(
     capacity: Capacity,
     progress: Progress | None = None,
     size: int | None = None,
+    programs: Programs | None = None,
 ) -> Any:
     """Apply the jitted `function(shared, chunk)` to all rows of `arrays`. Returns NumPy arrays."""
     count = len(jax.tree.leaves(arrays)[0])
     size = size or choose_chunk_size(count, capacity)
-    program = compile_for(function, shared, take_chunk(arrays, 0, size))
+    program = (programs or Programs()).find(function, shared, take_chunk(arrays, 0, size))
 
     def run(start: int) -> Any:
         return jax.device_get(program(shared, take_chunk(arrays, start, size)))

@@ -1,3 +1,6 @@
+import json
+import zlib
+
 import jax
 import numpy as np
 import torch
@@ -23,6 +26,18 @@ def tiny_module():
     for parameter in module.requires_grad_(False).parameters():
         parameter *= 3
     return module.eval()
+
+
+def recorded_network(shared, name):
+    """A recorded network's inputs and outputs, and its made-up weights."""
+    arrays, state = np.load(shared / f"golden/networks/{name}.npz"), {}
+    for key, entry in json.loads((shared / f"golden/networks/{name}.json").read_text()).items():
+        if entry.get("stored"):
+            state[key] = arrays[f"fixed/{key}"]
+            continue
+        draws = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(entry["shape"])
+        state[key] = np.float32(entry["mean"] + entry["std"] * draws)
+    return arrays, state
 
 
 def channels_first(array):

@@ -118,17 +118,22 @@ class AttackMethod(StoppingMethod):
     def perturb(self, params: Array, task: Task, noise: Any) -> Array:
         return self.ball.quantize(params, task.image, task.data["eps"]) if self.quantize else params
 
+    def terms(self, logits: Array, target: Array) -> Terms:
+        """Both are positive where the attack is ahead, and "margin" exactly where it succeeds."""
+        sign = 1 if self.targeted else -1
+        odds, margin = (sign * f(logits, target) for f in (losses.log_odds, losses.margin))
+        return {"margin": margin, "log_odds": odds}
+
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
-        """Minus the gain. "margin" is positive where the attack succeeds.
+        """Minus the gain.
 
         Cross-entropy is measured as the log-odds. Its gradient has the same direction, and does
         not underflow where the model is sure.
         """
-        sign = 1 if self.targeted else -1
-        odds, margin = (sign * f(logits, task.target) for f in (losses.log_odds, losses.margin))
+        terms = self.terms(logits, task.target)
         dlr = losses.targeted_dlr(logits, task.target, task.data["rival"])
-        gain = jnp.where(self.objective == 0, odds, jnp.where(self.objective == 1, margin, dlr))
-        return -gain, {"margin": margin, "log_odds": odds}
+        other = jnp.where(self.objective == 1, terms["margin"], dlr)
+        return -jnp.where(self.objective == 0, terms["log_odds"], other), terms
 
     def has_won(self, terms: Terms) -> Array:
         return terms["margin"] > self.stop_margin

@@ -72,7 +72,7 @@ class Patch:
 class Scene(NamedTuple):
     """One sample: which image of the pool, and where on it."""
 
-    index: Array | None
+    image: Array | None
     placement: Placement
 
 
@@ -108,7 +108,7 @@ class PatchMethod(Method):
         return Scene(jax.random.randint(image_key, (), 0, self.pool_size), placement)
 
     def perturb(self, params: Array, task: Task, noise: Scene) -> Array:
-        image = task.image if self.pool is None else as_pixels(self.pool[noise.index])
+        image = task.image if self.pool is None else as_pixels(self.pool[noise.image])
         return paste(image, params, self.mask, noise.placement)
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
@@ -145,7 +145,7 @@ class PatchMethod(Method):
         return optax.adam(cosine_decay(self.lr, self.steps), b2=0.99)
 
 
-def _check_sides(size: Any, image_size: Sequence[int]) -> Pair:
+def patch_sides(size: Any, image_size: Sequence[int]) -> Pair:
     if size is None:
         size = max(1, round(DEFAULT_SHARE * min(image_size)))
     if np.shape(size) not in ((), (2,)):
@@ -179,6 +179,7 @@ def train_patch(
     batch_size: int = 4,
     lr: float | None = None,
     key: Array | int = 0,
+    ids: Any = None,
     progress: Progress | None = None,
 ) -> Patch:
     """Optimise a patch that makes the model see `target`, on any image and at any place.
@@ -197,12 +198,13 @@ def train_patch(
         stealth: Against a defended model, the weight of what gives the patch away.
         batch_size: The images and placements that each step averages over.
         lr: Adam's first rate. By default 0.3, and less for a smooth or stealthy patch.
+        key, ids, progress: As in `optimize`, with one id for each patch.
     """
     pixels = check_images(images, model.input_shape)
     if target is None:
         raise ValueError("A patch needs a target class.")
     check_choice("shape", shape, get_args(Shape))
-    sides = _check_sides(size, pixels.shape[1:3])
+    sides = patch_sides(size, pixels.shape[1:3])
     mask = disc(sides) if shape == "round" else jnp.ones(sides)
     moves = check_moves(sides, pixels.shape[1:3], max_angle, scales)
     samples = check_count("batch_size", batch_size, 1, MAX_SAMPLES)
@@ -218,7 +220,7 @@ def train_patch(
         corners = check_corners(corners, sides, pixels.shape)
         samples = samples if model.stochastic or moves != (None, None) else 1
     options = {"steps": steps, "samples": samples, "data": corners, "progress": progress}
-    found = jax.device_get(run(model, method, pixels, target, key=key, **options))  # type: ignore[arg-type]
+    found = jax.device_get(run(model, method, pixels, target, key=key, ids=ids, **options))
     if not np.isfinite(found.params).all():
         raise FloatingPointError("The model's gradient is NaN or infinite under the patch.")
     # In NumPy, so that the bits are those that a file gives.

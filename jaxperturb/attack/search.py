@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxperturb.attack.method import LOSSES, AttackMethod, Record
 from jaxperturb.attack.norms import LEVELS
-from jaxperturb.batching import Progress, choose_chunk_size, map_chunks, take_rows
+from jaxperturb.batching import Programs, Progress, choose_chunk_size, map_chunks, take_rows
 from jaxperturb.checks import (
     as_pixels,
     check_choice,
@@ -156,12 +156,15 @@ class Attacker:
         self.capacity = model.capacity(tasks.image.shape[1:], _IMAGES_IN_STATE * STATES_PER_SLOT)
         self.queue = Queue(model.frozen(), self.capacity, len(ids), samples, chunk_size)
         self.chunk = choose_chunk_size(len(ids), self.capacity)
+        self.programs = Programs()
         self.judge = model.frozen(long_job=len(ids) >= LONG_JOB)
 
     def logits(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """By the program that the whole batch took, however few rows are left."""
         shared, arrays = (self.judge, self.key), (images, self.ids[rows])
-        return map_chunks(predict_chunk, shared, arrays, self.capacity, size=self.chunk)
+        return map_chunks(
+            predict_chunk, shared, arrays, self.capacity, size=self.chunk, programs=self.programs
+        )
 
     def run(
         self,
@@ -208,14 +211,9 @@ def _result(found: Found, tasks: Task, method: AttackMethod) -> Attack:
     )
 
 
-def _already_won(method: AttackMethod, tasks: Task) -> Array:
-    tasks = replace(tasks, data={"rival": tasks.target})
-    return method.early_exit & method.has_won(jax.vmap(method.loss)(tasks.logits, tasks)[1])
-
-
 @jax.jit
-def _already_won_chunk(method: AttackMethod, chunk: tuple[Array, Array]) -> Array:
-    return _already_won(method, Task(chunk[0], *chunk))
+def _already_won(method: AttackMethod, logits_and_targets: tuple[Array, Array]) -> Array:
+    return method.early_exit & method.has_won(jax.vmap(method.terms)(*logits_and_targets))
 
 
 def _traced_attack(
@@ -242,7 +240,11 @@ def _traced_attack(
         return jax.tree.map(jax.vmap(jnp.where), Found(*[wanted] * len(found)), merged, found), None
 
     found = Found.nothing(tasks, jnp)
-    found = found._replace(score=jnp.where(_already_won(attempts[0], tasks), np.inf, found.score))
+    found = found._replace(
+        score=jnp.where(
+            _already_won(attempts[0], (tasks.logits, tasks.target)), np.inf, found.score
+        )
+    )
     stacked = jax.tree.map(lambda *values: jnp.stack(values), *attempts)
     return lax.scan(attempt, found, (jnp.arange(len(attempts)), stacked))[0]
 
@@ -290,7 +292,7 @@ def attack_with(
     tasks = make_tasks(model, pixels, classes, key, ids)
     attacker = Attacker(model, tasks, key, ids, samples, chunk_size)
     won = map_chunks(
-        _already_won_chunk, attempts[0], (tasks.target, tasks.logits), attacker.capacity, size=1024
+        _already_won, attempts[0], (tasks.logits, tasks.target), attacker.capacity, size=1024
     )
     found = Found.nothing(tasks)
     attacker.run(attempts, eps, np.flatnonzero(~won), found, progress)

@@ -7,9 +7,11 @@ import typer
 
 from jaxperturb.cli.attack import attack
 from jaxperturb.cli.common import reporting_errors
+from jaxperturb.cli.defend import defend
 from jaxperturb.cli.demo import demo
 from jaxperturb.cli.evaluate import evaluate
 from jaxperturb.cli.explain import explain
+from jaxperturb.cli.patch import patch
 from jaxperturb.cli.train import TrainCommand, train
 from jaxperturb.cli.validate import validate
 
@@ -19,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, explain, attack, evaluate, validate):
+for _command in (demo, explain, attack, evaluate, patch, defend, validate):
     app.command()(reporting_errors(_command))
 app.command(cls=TrainCommand)(reporting_errors(train))
 

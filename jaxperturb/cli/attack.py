@@ -11,7 +11,16 @@ import typer
 from jaxperturb.attack.fool import PRESETS
 from jaxperturb.classes import check_classes
 from jaxperturb.cli import attack_options as shared
-from jaxperturb.cli.common import FitOption, Inputs, Out, Overwrite, Run, Seed, class_argument
+from jaxperturb.cli.common import (
+    FitOption,
+    Inputs,
+    Out,
+    Overwrite,
+    Run,
+    Seed,
+    class_argument,
+    refuse_foreign_settings,
+)
 from jaxperturb.cli.model_options import ModelOptions, with_model_options
 from jaxperturb.io.attack_job import ATTACKERS, AttackJob
 from jaxperturb.io.inputs import Input
@@ -23,9 +32,7 @@ _DEFAULT_METHOD = MethodChoice("pgd")
 
 def _options(method: str, **given: Any) -> dict[str, Any]:
     """Every setting of the method, so that all are saved."""
-    known = inspect.signature(ATTACKERS[method]).parameters
-    for name in (name for name, value in given.items() if value is not None and name not in known):
-        raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method}.")
+    refuse_foreign_settings(method, given, inspect.signature(ATTACKERS[method]).parameters)
     options = shared.with_defaults(ATTACKERS[method], **given)
     return options | resolve(PRESETS, **options) if method == "fool" else options
 

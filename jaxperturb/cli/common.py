@@ -1,6 +1,6 @@
 """What the commands share: errors, progress, and running a job into a folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from functools import wraps
@@ -56,6 +56,11 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 def class_argument(text: str | None) -> int | str | None:
     """A class as typed: an index if it is a whole number, otherwise a name."""
     return int(text) if text and text.strip().removeprefix("-").isdecimal() else text
+
+
+def refuse_foreign_settings(method: str, given: Mapping[str, Any], known: Container[str]) -> None:
+    for name in (name for name, value in given.items() if value is not None and name not in known):
+        raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method}.")
 
 
 def new_run_path(command: str) -> Path:

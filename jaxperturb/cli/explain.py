@@ -8,7 +8,16 @@ import numpy as np
 import typer
 
 from jaxperturb.classifier import Classifier
-from jaxperturb.cli.common import FitOption, Inputs, Out, Overwrite, Run, Seed, class_argument
+from jaxperturb.cli.common import (
+    FitOption,
+    Inputs,
+    Out,
+    Overwrite,
+    Run,
+    Seed,
+    class_argument,
+    refuse_foreign_settings,
+)
 from jaxperturb.cli.model_options import ModelOptions, with_model_options
 from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
 from jaxperturb.presets import resolve
@@ -105,8 +114,7 @@ def explain(
     arguments = dict(locals())
     names = set().union(*map(_setting_names, EXPLAINERS))
     given = {name: arguments[name] for name in sorted(names) if arguments[name] is not None}
-    for name in given.keys() - _setting_names(method.value):
-        raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method.value}.")
+    refuse_foreign_settings(method.value, given, _setting_names(method.value))
     run = Run("explain", inputs, out, overwrite)
     model = source.load()
     run.execute(make_job(model, source, method.value, preset, target, seed, **given), model, fit)

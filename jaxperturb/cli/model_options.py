@@ -20,7 +20,7 @@ def _option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Model", **settings)
 
 
-def _numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
+def parse_numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
     try:
         return [kind(part) for part in text.lower().replace("x", " ").replace(",", " ").split()]
     except ValueError:
@@ -28,7 +28,7 @@ def _numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
 
 
 def parse_shape(text: str) -> list[int]:
-    sizes = _numbers("input-shape", text, int, "224 or 320x224")
+    sizes = parse_numbers("input-shape", text, int, "224 or 320x224")
     return sizes * 2 if len(sizes) == 1 else sizes
 
 
@@ -63,7 +63,7 @@ class ModelOptions:
         if self.input_shape:
             given["input_shape"] = parse_shape(self.input_shape)
         for name, text in (("mean", self.mean), ("std", self.std)):
-            given[name] = _numbers(name, text, float, "0.5,0.5,0.5") if text else None
+            given[name] = parse_numbers(name, text, float, "0.5,0.5,0.5") if text else None
         return {name: value for name, value in given.items() if value is not None}
 
     def load(self) -> Classifier:

@@ -67,7 +67,7 @@ def defended(
     guard = Guard.checked(model, shape, preset, layer, threshold=threshold, confirm=confirm)
     return Classifier(
         _Defended(),
-        _Parts(guard, model, inpainter and inpainter.network(shape)),
+        _Parts(guard, model, inpainter.network(shape) if inpainter else None),
         input_shape=shape,
         class_names=model.class_names,
         preprocessing=model.preprocessing,

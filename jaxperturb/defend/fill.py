@@ -30,8 +30,8 @@ def _complete(planes: Array) -> Array:
         return jnp.where(planes[-1:] > 0, planes[:-1] / jnp.maximum(planes[-1:], 1e-30), 0.5)
     coarse = _complete(_halved(_halved(planes, 1), 2))
     guess = _doubled(_doubled(coarse, 2, width), 1, height)
-    # A cell that is half known trusts its own mean, and one that is less so leans on the guess.
-    trust = 1 / jnp.maximum(planes[-1:], 0.5)
+    # A cell that is a tenth known trusts its own mean, and one that is less so leans on the guess.
+    trust = 1 / jnp.maximum(planes[-1:], 0.1)
     return trust * planes[:-1] + (1 - trust * planes[-1:]) * guess
 
 

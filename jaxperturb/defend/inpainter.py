@@ -82,7 +82,7 @@ def fill_holes(images: Any, holes: Any, inpainter: Inpainter | None = None) -> A
         raise ValueError(f"holes has shape {np.shape(holes)}, but the images {pixels.shape}.")
     xp = jnp if traced else np
     rows = pixels, xp.broadcast_to(xp.asarray(holes) != 0, pixels.shape[:3])
-    network = inpainter and inpainter.network(pixels.shape[1:])
+    network = inpainter.network(pixels.shape[1:]) if inpainter else None
     if traced:
         return inpaint(network, *rows)
     if network is None:

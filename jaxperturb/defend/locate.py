@@ -10,8 +10,8 @@ from jaxperturb.defend.seams import best_rectangle, measure_seams
 from jaxperturb.defend.texture import log_roughness, rough_region
 from jaxperturb.ops.filters import blur, min_max_scale, resize
 
-# Each sign scores 1 here, which about 2 in 100 photographs reach.
-SEAM_ALARM, ROUGHNESS_ALARM = 7.0, 0.075
+# Each sign scores 1 here. Rough colour counts only if it also stands out from its surroundings.
+SEAM_ALARM, ROUGHNESS_ALARM, CONTRAST_ALARM = 7.0, 0.09, 0.6
 # A rectangle whose log roughness is this close to the roughest region's is that region.
 _SAME_REGION = 0.7
 
@@ -34,8 +34,9 @@ def locate(image: Array, evidence: Array) -> Candidate:
 
     seams, roughness = measure_seams(planes), log_roughness(planes)
     rectangle, seam = best_rectangle(seams, seed)
-    region, level, marked = rough_region(roughness, cam)
-    seam, texture = seam / SEAM_ALARM, jnp.exp(level) / ROUGHNESS_ALARM
+    region, level, around, marked = rough_region(roughness, cam)
+    seam /= SEAM_ALARM
+    texture = jnp.minimum(jnp.exp(level) / ROUGHNESS_ALARM, (level - around) / CONTRAST_ALARM)
     # Where both signs show one patch, the seam has its sides to the pixel.
     enclosed = inside(rectangle, size)
     is_same = jnp.where(enclosed, roughness, 0).sum() > (level - _SAME_REGION) * enclosed.sum()

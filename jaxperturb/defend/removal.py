@@ -116,3 +116,24 @@ def remove_patch(
         result.logits[rows] = model(result.restored[rows], key=key, ids=ids[rows])
         result.predictions[:] = result.logits.argmax(1)
     return jax.device_put(result)
+
+
+@jax.jit
+def _locate_chunk(shared: tuple[Any, ...], chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+    (guard, model, key), (images, ids) = shared, chunk
+    seen = guard.inspect(model, images, sample_keys(key, ids))
+    return seen.candidate.box, seen.logits
+
+
+def locate_patch(
+    model: Classifier, images: Any, *, preset: str | None = None, layer: str | None = None
+) -> Array:
+    """(N, 4) boxes of `Defence.candidate` alone, for one pass through the model instead of two."""
+    pixels = check_images(images, model.input_shape)
+    count, shape = len(pixels), pixels.shape[1:]
+    guard = Guard.checked(model, shape, preset, layer, confirm=False)
+    shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), check_key(0)
+    rows = pixels, check_ids(None, count)
+    boxes, logits = map_chunks(_locate_chunk, shared, rows, model.capacity(shape))
+    check_logits(logits)
+    return jax.device_put(boxes)

@@ -38,8 +38,11 @@ def _within(count: int, first: Array, end: Array) -> Array:
     return ((first <= jnp.arange(count)) & (jnp.arange(count) < end)).astype(jnp.float32)
 
 
-def rough_region(roughness: Array, cam: Array) -> tuple[Array, Array, Array]:
-    """The box of the roughest region that Grad-CAM backs, its log roughness, and what is marked."""
+def rough_region(roughness: Array, cam: Array) -> tuple[Array, Array, Array, Array]:
+    """The roughest region that Grad-CAM backs.
+
+    Returns its box, its log roughness, that of its surroundings, and the marked pixels.
+    """
     height, width = roughness.shape
     radius = max(1, int(_CORE * min(height, width) / 2))
     local = lax.optimization_barrier(blur(roughness, np.ones(2 * radius + 1)))
@@ -57,4 +60,4 @@ def rough_region(roughness: Array, cam: Array) -> tuple[Array, Array, Array]:
     for _ in range(3):
         top, bottom = _run_around(marked @ _within(width, left, right) >= _LEAST_MARKED, row)
         left, right = _run_around(_within(height, top, bottom) @ marked >= _LEAST_MARKED, column)
-    return jnp.stack([top, left, bottom, right]), level, marked
+    return jnp.stack([top, left, bottom, right]), level, around, marked

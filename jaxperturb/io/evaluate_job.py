@@ -1,6 +1,5 @@
 """What `jaxperturb evaluate` computes and saves: a row for each image, and the curves."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +14,8 @@ from jaxperturb.classes import class_name
 from jaxperturb.classifier import Classifier
 from jaxperturb.io import curves
 from jaxperturb.io.attack_job import QUEUED_BATCHES
-from jaxperturb.io.files import replacing
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.run_folder import ADVERSARIAL, SUMMARY
+from jaxperturb.io.run_folder import ADVERSARIAL, save_summary
 from jaxperturb.io.runner import Job, Outcome
 
 
@@ -80,7 +78,5 @@ class EvaluateJob(Job):
 
     def finish(self, folder: Path) -> list[str]:
         whole = joined(self.parts)
-        summary = {"images": len(whole.correct), "warnings": whole.warnings}
-        with replacing(folder / SUMMARY) as path:
-            path.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+        save_summary(folder, {"images": len(whole.correct), "warnings": whole.warnings})
         return curves.save(folder, self.options["eps"], whole)

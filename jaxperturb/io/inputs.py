@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.datasets import Dataset
-from jaxperturb.io.run_folder import ADVERSARIAL, is_run_folder
+from jaxperturb.io.run_folder import ADVERSARIAL, RESTORED, is_run_folder
 
 
 class Input(NamedTuple):
@@ -41,7 +41,7 @@ def _is_meant_as_image(path: Path) -> bool:
     kind, _ = mimetypes.guess_type(path.name)
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        return path.absolute().parent.name == ADVERSARIAL
+        return path.absolute().parent.name in (ADVERSARIAL, RESTORED)
     return not suffix or suffix in Image.registered_extensions() or str(kind).startswith("image/")
 
 

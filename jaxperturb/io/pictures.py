@@ -26,6 +26,15 @@ def overlay(image: np.ndarray, saliency: np.ndarray) -> np.ndarray:
     return total / total.max()
 
 
+def boxed(image: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """The image with a red outline on the (top, left, bottom, right) box, unless that is empty."""
+    picture, (top, left, bottom, right) = to_picture(image).convert("RGB"), box.tolist()
+    if bottom > top:
+        outline = left, top, right - 1, bottom - 1
+        ImageDraw.Draw(picture).rectangle(outline, outline="red", width=ceil_div(len(image), 128))
+    return np.asarray(picture) / 255
+
+
 def render(figure: Figure) -> Image.Image:
     """Through Agg directly: pyplot keeps global state, and may want a display."""
     canvas = FigureCanvasAgg(figure)

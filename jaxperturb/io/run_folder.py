@@ -18,8 +18,9 @@ from jaxperturb.io.images import save_image
 RUN_FORMAT = 1
 SETTINGS, RESULTS, ARRAYS, PICTURES = "settings.json", "results.csv", "arrays", "pictures"
 ADVERSARIAL, SUMMARY = "adversarial", "summary.json"
+RESTORED, PATCH = "restored", "patch.png"
 CURVE_TABLE, CURVE_PLOT = "attack_results.csv", "curves.png"
-_SUBFOLDERS = ARRAYS, PICTURES, ADVERSARIAL
+_SUBFOLDERS = ARRAYS, PICTURES, ADVERSARIAL, RESTORED
 _FORMAT_KEY = "jaxperturb_run_format"
 
 
@@ -28,6 +29,11 @@ def is_run_folder(path: Path) -> bool:
         return _FORMAT_KEY in json.loads((path / SETTINGS).read_bytes())
     except (OSError, ValueError, TypeError):
         return False
+
+
+def save_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    with replacing(folder / SUMMARY) as path:
+        path.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
 
 
 def spreadsheet_cell(value: Any) -> Any:
@@ -59,7 +65,7 @@ class RunFolder:
             for name in _SUBFOLDERS:
                 if (self.path / name).exists():
                     shutil.rmtree(self.path / name)
-            for name in (SUMMARY, CURVE_TABLE, CURVE_PLOT):
+            for name in (SUMMARY, PATCH, CURVE_TABLE, CURVE_PLOT):
                 (self.path / name).unlink(missing_ok=True)
         self.path.mkdir(parents=True, exist_ok=True)
         versions = {

@@ -1,6 +1,6 @@
 """Runs a command's job over image files, batch by batch, into a run folder."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -17,6 +17,7 @@ from jaxperturb.ops.devices import device_of, usable_cores
 from jaxperturb.preprocessing import Fit
 
 COMMON_COLUMNS = ("file", "name", "id", "status", "error")
+BOX_COLUMNS = ("top", "left", "bottom", "right")
 
 
 class Outcome(NamedTuple):
@@ -44,7 +45,11 @@ class Job:
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Iterable[Outcome]:
+        """Do the work now, so that bad settings fail early. Only pictures may wait."""
         raise NotImplementedError
+
+    def start(self, folder: Path) -> None:
+        """Save what is known before the first row."""
 
     def finish(self, folder: Path) -> list[str]:
         """Save what concerns the whole run, and return lines to tell the user."""
@@ -59,6 +64,20 @@ class Observer(Protocol):
     def failed(self, error: UnreadableImageError) -> None: ...
 
 
+def read_inputs(
+    inputs: Sequence[Input], model: Classifier, fit: Fit | None
+) -> Iterator[np.ndarray | UnreadableImageError]:
+    def read(item: Input) -> np.ndarray | UnreadableImageError:
+        if item.pixels is not None:
+            return fit_pixels(item.pixels, model, fit=fit)
+        try:
+            return load_image(item.path, model, fit=fit)
+        except UnreadableImageError as error:
+            return error
+
+    return map_in_order(read, inputs, usable_cores())
+
+
 def run_job(
     job: Job,
     model: Classifier,
@@ -70,16 +89,6 @@ def run_job(
     batch_size: int | None = None,
 ) -> int:
     """Write a row for every input, in order. Returns how many could not be read."""
-
-    def read(item: Input) -> np.ndarray | UnreadableImageError:
-        if item.pixels is not None:
-            return fit_pixels(item.pixels, model, fit=fit)
-        try:
-            return load_image(item.path, model, fit=fit)
-        except UnreadableImageError as error:
-            observer.failed(error)
-            return error
-
     if batch_size is None:
         capacity = model.capacity(model.input_shape or ())
         batch_size = capacity.lanes * capacity.batch * job.batches
@@ -87,7 +96,10 @@ def run_job(
     waiting: list[tuple[Input, np.ndarray | UnreadableImageError]] = []
     for first in range(0, len(inputs), batch_size):
         batch = inputs[first : first + batch_size]
-        loaded = list(zip(batch, map_in_order(read, batch, usable_cores()), strict=True))
+        loaded = list(zip(batch, read_inputs(batch, model, fit), strict=True))
+        for _, image in loaded:
+            if isinstance(image, UnreadableImageError):
+                observer.failed(image)
         readable = [item for item, image in loaded if isinstance(image, np.ndarray)]
         images = [image for _, image in loaded if isinstance(image, np.ndarray)]
         progress = share_of(observer.advanced, first, len(batch), len(inputs))
@@ -96,6 +108,7 @@ def run_job(
         waiting += loaded
         if images and not done:
             folder.start({**job.settings, **_describe(model, fit)}, [*COMMON_COLUMNS, *job.columns])
+            job.start(folder.path)
         done += len(images)
         while done and waiting:
             item, image = waiting.pop(0)

@@ -32,6 +32,8 @@ def test_a_true_model_passes_every_check(cli, photo):
         "pgd update",
         "gabor layer gradients",
         "fool gradient",
+        "patch update",
+        "published patch box",
     )
     assert all(row in output for row in rows)
     assert "MISMATCH" not in output

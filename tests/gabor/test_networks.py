@@ -1,7 +1,5 @@
 """The six networks and their checkpoints, beside the recorded results and the references."""
 
-import json
-import zlib
 from dataclasses import replace
 
 import jax
@@ -12,7 +10,7 @@ import torch
 import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.batching import compile_for
-from tests.helpers import assert_close, channels_first, random_array
+from tests.helpers import assert_close, channels_first, random_array, recorded_network
 from torch_bridge.gabor_checkpoints import to_module
 
 RECORDED = {
@@ -28,14 +26,7 @@ _apply = jax.jit(jp.Classifier.apply)
 
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_recorded_network_is_found_from_its_keys_and_reproduced(shared, tmp_path, name):
-    arrays = np.load(shared / f"golden/networks/{name}.npz")
-    state = {}
-    for key, entry in json.loads((shared / f"golden/networks/{name}.json").read_text()).items():
-        draws = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(entry["shape"])
-        stored = entry.get("stored")
-        state[key] = (
-            arrays[f"fixed/{key}"] if stored else np.float32(entry["mean"] + entry["std"] * draws)
-        )
+    arrays, state = recorded_network(shared, name)
     torch.save(
         {"state_dict": {k: torch.tensor(v) for k, v in state.items()}}, path := tmp_path / "net.pth"
     )

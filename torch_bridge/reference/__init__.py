@@ -9,6 +9,7 @@ from torch_bridge.reference.gabor import GaborLayer
 from torch_bridge.reference.grad_cam import grad_cam
 from torch_bridge.reference.masks import MaskResult, meaningful_perturbation, pixel_mask
 from torch_bridge.reference.normalized import Normalized
+from torch_bridge.reference.patches import locate_patch, train_patch
 
 __all__ = [
     "AttackResult",
@@ -17,7 +18,9 @@ __all__ = [
     "Normalized",
     "fool",
     "grad_cam",
+    "locate_patch",
     "meaningful_perturbation",
     "pgd",
     "pixel_mask",
+    "train_patch",
 ]

@@ -1,13 +1,14 @@
 """Grad-CAM."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-def grad_cam(
+def class_evidence(
     model: Callable[[Tensor], Tensor],
     images: Tensor,
     targets: Tensor | None = None,
@@ -16,7 +17,7 @@ def grad_cam(
     call: int = 0,
     to_map: Callable[[Tensor], Tensor] = lambda activation: activation,
 ) -> Tensor:
-    """(N, H, W) saliency. `to_map` turns the output of the layer's `call` into (N, C, h, w)."""
+    """(N, 1, h, w) of Σ w·A. `to_map` turns the output of the layer's `call` into (N, C, h, w)."""
     captured: list[Tensor] = []
 
     def cut(layer: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
@@ -29,7 +30,14 @@ def grad_cam(
     targets = logits.argmax(1) if targets is None else targets
     (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), captured[call])
     weights = to_map(gradient).mean((2, 3), keepdim=True)
-    evidence = (weights * to_map(captured[call].detach())).sum(1, keepdim=True).relu()
+    return (weights * to_map(captured[call].detach())).sum(1, keepdim=True)
+
+
+def grad_cam(
+    model: Callable[[Tensor], Tensor], images: Tensor, targets: Tensor | None = None, **layer: Any
+) -> Tensor:
+    """(N, H, W) saliency. The keywords are those of `class_evidence`."""
+    evidence = class_evidence(model, images, targets, **layer).relu()
     large = functional.interpolate(evidence, images.shape[2:], mode="bilinear")[:, 0]
     low, high = large.amin((1, 2), keepdim=True), large.amax((1, 2), keepdim=True)
     return ((large - low) / (high - low)).nan_to_num()

@@ -9,6 +9,7 @@ from torch_bridge.report import Check
 from torch_bridge.validation.attacks import attack_checks
 from torch_bridge.validation.explanations import explanation_checks
 from torch_bridge.validation.gabor import gabor_checks
+from torch_bridge.validation.patches import patch_checks
 
 
 def check_methods(
@@ -17,4 +18,9 @@ def check_methods(
     """Every method beside its reference. `gradient_tolerance` is the one that `compare` found."""
     arguments = model, pixel_module(module, model), images, gradient_tolerance
     with exact(module):
-        return [*explanation_checks(*arguments), *attack_checks(*arguments), *gabor_checks()]
+        return [
+            *explanation_checks(*arguments),
+            *attack_checks(*arguments),
+            *patch_checks(*arguments),
+            *gabor_checks(),
+        ]

@@ -1,0 +1,93 @@
+"""Patch training, the published localisation and the inpainters, beside PyTorch."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+import jaxperturb as jp
+import torch_bridge as tb
+from benchmarks.case import OURS, Case, require_close, torch_contenders
+from benchmarks.grad_cam import reference_contenders
+from benchmarks.workload import Workload
+from jaxperturb.defend.boxes import inside
+from torch_bridge import reference
+from torch_bridge.inpainters.deepfill import DeepFill
+from torch_bridge.inpainters.lama import LaMa
+from torch_bridge.validation.patches import with_noise_patch
+
+NETWORKS: dict[str, Callable[[], nn.Module]] = {"deepfill": DeepFill, "big-lama": LaMa}
+
+
+def train(workload: Workload, steps: int = 25, batch: int = 4) -> Case:
+    images, random = workload.images(8), np.random.default_rng(0)
+    pixels, side = workload.tensor(images), min(images.shape[1:3]) * 3 // 10
+    indices = torch.tensor(random.integers(0, len(images), (steps, batch)))
+    corners = torch.tensor(random.integers(0, min(images.shape[1:3]) - side, (steps, batch, 2)))
+    start = 0.4 + 0.2 * torch.rand(images.shape[3], side, side, device=pixels.device)
+
+    def ours() -> Any:
+        options: dict[str, Any] = {"size": side, "steps": steps, "batch_size": batch, "lr": 0.3}
+        return jp.train_patch(workload.model, images, 0, **options).history["loss"]
+
+    def theirs(module: nn.Module) -> Any:
+        return reference.train_patch(module, pixels, 0, start, indices, corners, lr=0.3)[1].cpu()
+
+    def check(losses: dict[str, Any]) -> None:
+        """The draws differ, so the curves agree only roughly. `validate` compares equal draws."""
+        for label, curve in losses.items():
+            require_close(f"{label}'s mean loss", curve.mean(), losses[OURS].mean(), 0.5)
+
+    contenders = {OURS: lambda: ours, **torch_contenders(workload, theirs)}
+    return Case(f"{steps} steps of {batch} images", steps * batch, contenders, check)
+
+
+def locate(workload: Workload, count: int = 32) -> Case:
+    images = with_noise_patch(workload.images(workload.count or count))
+
+    def check(boxes: dict[str, Any]) -> None:
+        for label, found in boxes.items():
+            if (np.asarray(found) == np.asarray(boxes[OURS])).mean() < 0.95:
+                raise AssertionError(f"{label}'s boxes differ; not timing it.")
+
+    contenders = {
+        OURS: lambda: partial(jp.locate_patch, workload.model, images, preset="published"),
+        **reference_contenders(workload, reference.locate_patch, images),
+    }
+    return Case(f"{len(images)} images", len(images), contenders, check)
+
+
+def inpaint(workload: Workload, name: str) -> Case:
+    """The workload gives only the images. The network has random weights."""
+    images = workload.images(workload.count or 4)
+    height, width = images.shape[1:3]
+    box = np.array([[height // 4, width // 4, height // 2, width // 2]] * len(images))
+    holes = inside(box, (height, width), np)
+    pixels, hole = workload.tensor(images), workload.tensor(holes[..., None].astype(np.float32))
+
+    @cache
+    def module() -> nn.Module:
+        torch.manual_seed(0)
+        return NETWORKS[name]().eval().requires_grad_(False).to(workload.device)
+
+    def build(layout: torch.memory_format) -> Callable[[], Any]:
+        network = NETWORKS[name]().eval().requires_grad_(False).to(workload.device)
+        network.load_state_dict(module().state_dict())
+        network.to(memory_format=layout)
+        x = pixels.contiguous(memory_format=layout)
+        return lambda: torch.lerp(x, network(x, hole), hole).permute(0, 2, 3, 1).cpu()
+
+    def check(filled: dict[str, Any]) -> None:
+        for label, result in filled.items():
+            require_close(f"{label}'s fill", result, jax.device_get(filled[OURS]), 1e-3)
+
+    contenders: dict[str, Any] = {
+        OURS: lambda: partial(jp.fill_holes, images, holes, tb.load_inpainter(module())),
+        "plain": partial(build, torch.contiguous_format),
+        "channels-last": partial(build, torch.channels_last),
+    }
+    return Case(f"{len(images)} image(s)", len(images), contenders, check)

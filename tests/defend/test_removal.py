@@ -1,0 +1,120 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxperturb as jp
+from benchmarks.patch_defence import overlap
+from jaxperturb.attack.placement import disc
+from jaxperturb.defend.boxes import inside
+from jaxperturb.defend.seams import Seams, best_rectangle
+from tests.helpers import assert_close, channels_first, random_array
+from torch_bridge import reference
+from torch_bridge.reference import Normalized
+from torch_bridge.validation.patches import with_noise_patch
+
+CORNERS = np.array([[0, 0], [48, 72], [20, 72], [30, 41]])
+BOXES = np.hstack([CORNERS, CORNERS + 24])
+NOISE = np.random.default_rng(0).integers(0, 2, (24, 24, 3)).astype(np.float32)
+FLAT = np.broadcast_to(np.float32([0.7, 0.3, 0.7]), NOISE.shape)
+
+
+@pytest.mark.parametrize("patch", [NOISE, FLAT], ids=["rough", "smooth"])
+def test_a_square_is_boxed_to_the_pixel_and_only_it_is_filled(gullible, scenes, patch):
+    patched = np.asarray(jp.apply_patch(scenes, patch, CORNERS))
+    defence = jp.remove_patch(gullible, patched)
+    assert defence.found.all() and (defence.input_logits.argmax(1) == 1).all()
+    assert np.abs(defence.box - BOXES).max() <= 1
+    outside = ~inside(np.asarray(defence.box), patched.shape[1:], np)
+    np.testing.assert_array_equal(defence.restored[outside], patched[outside])
+    assert (defence.predictions == 0).all()
+    assert_close(defence.logits, gullible(defence.restored))
+
+
+@pytest.mark.parametrize(
+    "options", [{"mask": disc((24, 24))}, {"angle": 30}], ids=["round", "turned"]
+)
+def test_other_shapes_count_by_their_bounding_box(gullible, scenes, options):
+    patched = np.asarray(jp.apply_patch(scenes, NOISE, (20, 30), **options))
+    half = 12 if "mask" in options else 12 * (np.cos(np.pi / 6) + np.sin(np.pi / 6))
+    true = np.array([[32 - half, 42 - half, 32 + half, 42 + half]] * 4)
+    assert overlap(np.asarray(jp.remove_patch(gullible, patched).box), true).min() > 0.75
+
+
+def test_clean_flat_and_harmless_images_come_back_bit_for_bit(gullible, scenes):
+    green = jp.apply_patch(scenes[:1], NOISE * np.float32([0.3, 1, 0.3]), (8, 8))[0]
+    images = np.stack([scenes[0], np.zeros_like(green), np.full_like(green, 0.5), green])
+    defence = jp.remove_patch(gullible, images)
+    assert not defence.found.any() and not defence.box.any() and not defence.score.any()
+    np.testing.assert_array_equal(defence.restored, images)
+
+
+def test_the_threshold_decides_without_compiling(gullible, scenes, compilations):
+    patched = jp.apply_patch(scenes, NOISE, CORNERS)
+    scores = np.asarray(jp.remove_patch(gullible, patched).score)
+    compilations.clear()
+    middle = float(np.median(scores))
+    found = np.asarray(jp.remove_patch(gullible, patched, threshold=middle).found)
+    assert not compilations and found.sum() == 2
+    np.testing.assert_array_equal(found, scores >= middle)
+
+
+def test_the_search_for_a_rectangle_is_exact():
+    top, bottom, left, right = (random_array(11, 11, seed=s) for s in range(4))
+    seams = Seams(top[:, :10], bottom[:, :10], left[:10], right[:10])
+    sums = {
+        (t, lf, b, r): top[t, lf:r].sum()
+        + bottom[b, lf:r].sum()
+        + (left[t:b, lf] + right[t:b, r]).sum()
+        for t in range(2, 6)
+        for lf in range(1, 5)
+        for b in range(6, 10)
+        for r in range(5, 9)
+    }
+    box, score = jax.jit(best_rectangle)(seams, (5, 4))
+    t, lf, b, r = best = max(sums, key=sums.get)
+    assert tuple(box.tolist()) == best
+    assert_close(score, sums[best] / np.sqrt(2 * (b - t + r - lf)))
+
+
+def test_the_defended_model_has_the_defences_logits_and_the_fills_gradient(gullible, scenes):
+    images = np.concatenate([jp.apply_patch(scenes[:2], NOISE, CORNERS[:2]), scenes[2:]])
+    defence, model = jp.remove_patch(gullible, images), jp.defended(gullible)
+    weights = random_array(*images.shape)
+
+    @jax.jit
+    def gradients(images):
+        holes = inside(defence.box, images.shape[1:])
+        through = jax.grad(lambda x: (jp.remove_patch(gullible, x).restored * weights).sum())
+        return through(images), jax.grad(lambda x: (jp.fill_holes(x, holes) * weights).sum())(
+            images
+        )
+
+    assert_close(model(images), defence.logits)
+    assert_close(*gradients(images))
+
+
+def test_an_adapted_patch_beats_the_defence_more_often_than_a_plain_one(gullible, scenes):
+    model, options = jp.defended(gullible), {"size": 24, "steps": 60, "batch_size": 2}
+    plain, adapted = (jp.train_patch(m, scenes, 1, stealth=3, **options) for m in (gullible, model))
+    images = np.tile(scenes, (2, 1, 1, 1))
+    assert jp.try_patch(gullible, images, plain).success.all()
+    wins = [jp.try_patch(model, images, patch).success.sum() for patch in (plain, adapted)]
+    assert wins[0] == 0 and wins[1] >= 4
+
+
+@pytest.mark.optimised
+def test_the_published_boxes_are_opencvs_on_resnet18(resnet18, resnet18_source, photographs):
+    clean = jp.load_images(photographs[:4], resnet18)
+    images = np.concatenate([clean, with_noise_patch(clean)])
+    module = Normalized(resnet18_source.module, resnet18.mean, resnet18.std)
+    expected = reference.locate_patch(module, channels_first(images), layer=module.module.layer4)
+    np.testing.assert_array_equal(jp.locate_patch(resnet18, images, preset="published"), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"threshold": -1}, "threshold"), ({"preset": "x"}, "preset"), ({"layer": "x"}, "no layer")],
+)
+def test_bad_settings_are_named(gullible, scenes, options, message):
+    with pytest.raises(ValueError, match=message):
+        jp.remove_patch(gullible, scenes, **options)
