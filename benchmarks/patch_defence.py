@@ -107,7 +107,7 @@ def harmless(images: np.ndarray, side: int = 66) -> dict[str, Any]:
         "a square of one colour": np.tile(random.random((count, 1, 1, 3)), (1, side, side, 1)),
         "a square of noise": random.random((count, side, side, 3)),
     }
-    cells = random.integers(1, 9, count)
+    cells = [1 + index % 8 for index in range(count)]
     colours = [random.random((height, width, 3)).repeat(c, 0).repeat(c, 1) for c in cells]
     return {name: jp.apply_patch(images, s, corners) for name, s in squares.items()} | {
         "a photograph shrunk and tiled 4 × 4": np.tile(images[:, ::4, ::4], (1, 4, 4, 1)),

@@ -36,7 +36,11 @@ RECIPES = [
     Recipe("smooth", 323, 72, _SHORT | {"smoothness": 60}),  # monarch
 ]
 # Trained against the defence.
-ADAPTIVE = [Recipe("adaptive", 949, 66, _SHORT | {"smoothness": 30, "stealth": 3})]
+_HIDDEN = _SHORT | {"smoothness": 30, "stealth": 3}
+ADAPTIVE = [
+    Recipe("adaptive", 949, 66, _HIDDEN),
+    Recipe("adaptive-round", 949, 74, _HIDDEN | {"shape": "round"}),  # of the same area
+]
 
 
 def trained(recipe: Recipe, model: jp.Classifier, images: np.ndarray, folder: Path) -> jp.Patch:

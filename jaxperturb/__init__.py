@@ -20,17 +20,21 @@ from jaxperturb.engine.custom import optimize
 from jaxperturb.engine.loop import Optimized
 from jaxperturb.engine.method import State, Task
 from jaxperturb.explain.explanation import Explanation
+from jaxperturb.explain.extremal import ExtremalPerturbation, extremal_perturbation
 from jaxperturb.explain.grad_cam import grad_cam
 from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
 from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
+from jaxperturb.explain.scores import Scores, score_maps
 from jaxperturb.gabor.lipschitz import gabor_lipschitz, sigma_regularizer
 from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.gabor.training import Recipe, Training, train
-from jaxperturb.io.images import UnreadableImageError, load_images, save_image
+from jaxperturb.io.images import UnreadableImageError, fit_boxes, load_images, save_image
 from jaxperturb.io.models import load_model, save_model
 from jaxperturb.io.patches import load_patch, save_patch
+from jaxperturb.io.sweep_job import contact_sheet
 from jaxperturb.ops.gabor import gabor_filters
 from jaxperturb.preprocessing import Preprocessing
+from jaxperturb.sweeps import Sweep, sweep
 
 __all__ = [
     "APGD",
@@ -40,6 +44,7 @@ __all__ = [
     "Dataset",
     "Defence",
     "Explanation",
+    "ExtremalPerturbation",
     "Fool",
     "GaborNetwork",
     "Inpainter",
@@ -51,14 +56,19 @@ __all__ = [
     "Preprocessing",
     "Recipe",
     "Robustness",
+    "Scores",
     "State",
+    "Sweep",
     "Task",
     "Training",
     "UnreadableImageError",
     "apgd",
     "apply_patch",
+    "contact_sheet",
     "defended",
+    "extremal_perturbation",
     "fill_holes",
+    "fit_boxes",
     "fool",
     "gabor_filters",
     "gabor_lipschitz",
@@ -77,7 +87,9 @@ __all__ = [
     "save_image",
     "save_model",
     "save_patch",
+    "score_maps",
     "sigma_regularizer",
+    "sweep",
     "train",
     "train_patch",
     "try_patch",

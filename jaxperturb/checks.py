@@ -135,15 +135,22 @@ def check_count(name: str, value: Any, least: int, most: int) -> int:
 
 
 def check_number(name: str, value: Any, least: float = 0, most: float = inf) -> float:
+    return float(check_numbers(name, value, least, most, rank=0))
+
+
+def check_numbers(
+    name: str, value: Any, least: float = 0, most: float = inf, rank: int = 1
+) -> np.ndarray:
+    """A number, or a list of them."""
     array = np.asarray(value)
     if (
-        array.ndim
+        array.ndim > rank
         or array.dtype.kind not in "iuf"
-        or not (isfinite(array) and least <= array <= most)
+        or not (np.isfinite(array) & (least <= array) & (array <= most)).all()
     ):
         bounds = f"of at least {least:g}" if most == inf else f"from {least:g} to {most:g}"
         raise ValueError(f"{name} is a number {bounds}, not {value!r}.")
-    return float(array)
+    return array
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from jaxperturb import losses
 from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.search import Attack, attack_with
 from jaxperturb.batching import Progress
-from jaxperturb.checks import check_choice, check_number
+from jaxperturb.checks import check_choice, check_number, check_numbers
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.ops.kinks import clamp
@@ -60,10 +60,12 @@ class Fool(AttackMethod):
     projected: bool = static(default=True)
     targeted: bool = static(default=True)
 
+    per_image = ("lr",)
+
     def check(self) -> None:
         super().check()
         if self.lr is not None:
-            check_number("lr", self.lr)
+            check_numbers("lr", self.lr)
         check_number("confidence", self.confidence, 0, 1)
         check_number("start_noise", self.start_noise, 0, 1)
         check_choice("goal", self.goal, get_args(Goal))

@@ -10,7 +10,7 @@ from jaxperturb.attack.method import STOP_MARGIN, AttackMethod, LossName
 from jaxperturb.attack.norms import NormName
 from jaxperturb.attack.search import Attack, attack_with
 from jaxperturb.batching import Progress
-from jaxperturb.checks import check_number, is_traced
+from jaxperturb.checks import check_numbers, is_traced
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task
 from jaxperturb.pytrees import pytree
@@ -25,10 +25,12 @@ class PGD(AttackMethod):
 
     step_size: float | None = None
 
+    per_image = ("step_size",)
+
     def check(self) -> None:
         super().check()
         if self.step_size is not None and not is_traced(self.step_size):
-            check_number("step_size", self.step_size)
+            check_numbers("step_size", self.step_size)
 
     def move(
         self, x: Array, memory: Any, task: Task, ascent: Array, gain: Array, step: Array

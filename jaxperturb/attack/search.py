@@ -290,6 +290,8 @@ def attack_with(
     if method.quantize and not (fits := is_8_bit(pixels)).all():
         raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
     tasks = make_tasks(model, pixels, classes, key, ids)
+    attempts = [strongly_typed(attempt.hand_over(tasks)[0]) for attempt in attempts]
+    _, tasks = method.hand_over(tasks)
     attacker = Attacker(model, tasks, key, ids, samples, chunk_size)
     won = map_chunks(
         _already_won, attempts[0], (tasks.logits, tasks.target), attacker.capacity, size=1024

@@ -12,6 +12,7 @@ from jaxperturb.cli.demo import demo
 from jaxperturb.cli.evaluate import evaluate
 from jaxperturb.cli.explain import explain
 from jaxperturb.cli.patch import patch
+from jaxperturb.cli.sweep import sweep
 from jaxperturb.cli.train import TrainCommand, train
 from jaxperturb.cli.validate import validate
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, explain, attack, evaluate, patch, defend, validate):
+for _command in (demo, explain, attack, evaluate, patch, defend, sweep, validate):
     app.command()(reporting_errors(_command))
 app.command(cls=TrainCommand)(reporting_errors(train))
 

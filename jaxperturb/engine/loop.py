@@ -85,7 +85,7 @@ def run(
         check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
     pixels = check_images(images, model.input_shape)
     count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
-    tasks = make_tasks(model, pixels, targets, key, ids, data)
+    method, tasks = method.hand_over(make_tasks(model, pixels, targets, key, ids, data))
 
     schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
     frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB)

@@ -1,13 +1,15 @@
 """The pure level: what a method defines, and one step of it."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from jaxperturb.checks import check_image_shape
+from jaxperturb.checks import check_image_shape, check_per_image
 from jaxperturb.classifier import Classifier
 from jaxperturb.ops.filters import repeat
 from jaxperturb.ops.noise import sample_keys
@@ -26,6 +28,7 @@ class Task:
         logits: The model's logits on `image`.
         data: The caller's own arrays for this image, or what the method has prepared.
         settings: The `settings` given to `optimize`.
+        own: This image's values of the method's `per_image` settings, where images differ.
     """
 
     image: Array
@@ -33,6 +36,7 @@ class Task:
     logits: Array
     data: Any = None
     settings: Any = None
+    own: dict[str, Array] | None = None
 
 
 @pytree
@@ -44,9 +48,14 @@ class State:
     optimizer_state: Any
 
 
-def cosine_decay(first: Any, steps: Any) -> optax.Schedule:
-    """From `first` to 0. Unlike optax's, it takes a traced number of steps."""
-    return lambda step: first * (1 + jnp.cos(jnp.pi * jnp.minimum(step / steps, 1))) / 2
+def cosine_decay(first: Any, steps: Any, decay: Any = 1) -> optax.Schedule:
+    """From `first` to (1 − decay) of it. Unlike optax's, it takes a traced number of steps."""
+
+    def rate(step: Any) -> Array:
+        done = jnp.minimum(step / jnp.maximum(steps, 1), 1)
+        return first * (1 - decay * (1 - jnp.cos(jnp.pi * done)) / 2)
+
+    return rate
 
 
 class Method:
@@ -55,6 +64,31 @@ class Method:
     It minimises mean(loss(model(perturb(params, noise)))) + penalty(params), with the mean over
     noise samples. `loss` and `penalty` return a scalar and named terms for the history.
     """
+
+    # The settings that a driver may give one value of for each image. Only `perturb` and
+    # `update` see an image's own.
+    per_image: ClassVar[tuple[str, ...]] = ()
+
+    def _varying(self, count: int) -> dict[str, np.ndarray]:
+        given = {name: getattr(self, name) for name in self.per_image}
+        return {
+            name: check_per_image(name, value, count).astype(np.float32)
+            for name, value in given.items()
+            if np.ndim(value)
+        }
+
+    def with_rows(self, count: int, rows: np.ndarray) -> Self:
+        """The method for these rows of `count` images."""
+        return replace(self, **{name: v[rows] for name, v in self._varying(count).items()})  # type: ignore[type-var]
+
+    def hand_over(self, tasks: Task) -> tuple[Self, Task]:
+        """Move the settings that differ among a batch's images into its tasks."""
+        own: Any = self._varying(len(tasks.target))
+        return replace(self, **dict.fromkeys(own, 0.0)), replace(tasks, own=own or None)  # type: ignore[type-var]
+
+    def of(self, task: Task) -> Self:
+        """The method with one image's own settings."""
+        return replace(self, **task.own) if task.own else self  # type: ignore[type-var]
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         """Add what is computed once for an image to `task.data`."""
@@ -144,10 +178,14 @@ class Method:
         `noise` and `keys` lead with (images, samples). The network sees them as one batch.
         """
 
+        def perturb(params: Any, task: Task, noise: Any) -> Array:
+            return self.of(task).perturb(params, task, noise)
+
         def total_loss(params: Any) -> tuple[Array, Terms]:
             copies = jax.tree.map(lambda leaf: repeat(leaf, len(weights), 1), params)
-            perturb = jax.vmap(jax.vmap(self.perturb, (0, None, 0), axis_size=len(weights)))
-            images = perturb(copies, states.task, noise)
+            images = jax.vmap(jax.vmap(perturb, (0, None, 0), axis_size=len(weights)))(
+                copies, states.task, noise
+            )
             losses, terms = self.judge(model, images, states.task, noise, keys)
             terms = {
                 name: (term.astype(weights.dtype) * weights[None]).sum(1)
@@ -156,6 +194,9 @@ class Method:
             return terms["loss"].sum(), terms
 
         return jax.grad(total_loss, has_aux=True)(states.params)
+
+    def update_all(self, states: State, gradients: Any, terms: Terms) -> tuple[State, Terms]:
+        return jax.vmap(lambda s, *rest: self.of(s.task).update(s, *rest))(states, gradients, terms)
 
     def update(self, state: State, gradient: Any, terms: Terms) -> tuple[State, Terms]:
         """Add the penalty to what `measure` found for one image, and move the parameters."""

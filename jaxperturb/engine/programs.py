@@ -41,7 +41,7 @@ def begin(model: Classifier, method: Method, tasks: Task, key: Array, ids: Array
 @jax.jit
 def update(method: Method, states: State, parts: list[tuple[Any, Terms]]) -> tuple[State, Terms]:
     """One update, from what several calls measured on their shares of the samples."""
-    return jax.vmap(method.update)(states, *jax.tree.map(lambda *shares: sum(shares), *parts))
+    return method.update_all(states, *jax.tree.map(lambda *shares: sum(shares), *parts))
 
 
 @jax.jit

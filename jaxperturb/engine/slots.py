@@ -75,7 +75,7 @@ def work(
         measured = programs.measure(
             model, method, states, key, pool.ids[rows], taken[rows], (0, samples, samples), group
         )
-        moved, _ = jax.vmap(method.update)(states, *measured)
+        moved, _ = method.update_all(states, *measured)
         fresh = (
             moved.params,
             moved.optimizer_state,

@@ -41,7 +41,7 @@ def target_probability(logits: Any, targets: Any) -> np.ndarray:
 
 def make_explanation(maps: dict[str, Any], targets: Any, logits: Any, history: Any) -> Explanation:
     """From a method's "mask", "saliency" and "perturbed", and the untouched images' logits."""
-    if not (finite := np.isfinite(maps["mask"]).all((1, 2))).all():
+    if not (finite := np.isfinite(maps["mask"]).reshape(len(logits), -1).all(1)).all():
         raise FloatingPointError(
             f"The model's gradient is NaN or infinite at image {finite.argmin()}."
         )

@@ -1,6 +1,6 @@
 """What the mask methods share: a mask in [0, 1], moved by Adam, in one of two games."""
 
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ import optax
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.checks import check_choice, check_count, check_number
+from jaxperturb.checks import check_choice, check_count, check_numbers
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_SAMPLES, run
-from jaxperturb.engine.method import Method, State, Task
+from jaxperturb.engine.method import Method, State, Task, cosine_decay
 from jaxperturb.explain.explanation import Explanation, make_explanation
 from jaxperturb.ops.filters import shift
 from jaxperturb.pytrees import pytree, static
@@ -33,21 +33,29 @@ def _start_values(mask_init: MaskInit) -> Any:
 
 @pytree
 class MaskMethod(Method):
-    """A mask of 1 keeps a pixel, and 0 replaces it."""
+    """A mask of 1 keeps a pixel, and 0 replaces it.
+
+    Over `steps` steps the rate falls by the share `decay`, along half a cosine.
+    """
 
     lr: float
     l1: float
     tv: float
     beta2: float = 0.999
+    decay: float = 0.0
+    steps: float = 1
     game: Game = static(default="preservation")
     objective: Objective = static(default="probability")
     jitter: int = static(default=0)
 
+    per_image: ClassVar[tuple[str, ...]] = ("lr", "l1", "tv", "beta2", "decay")
+
     def check(self) -> None:
         """Refuse settings out of range. They must be concrete, so this is for the host."""
         for name in ("lr", "l1", "tv"):
-            check_number(name, getattr(self, name))
-        check_number("beta2", self.beta2, 0, 0.99999)
+            check_numbers(name, getattr(self, name))
+        check_numbers("beta2", self.beta2, 0, 0.99999)
+        check_numbers("decay", self.decay, 0, 1)
         check_choice("game", self.game, get_args(Game))
         check_choice("objective", self.objective, get_args(Objective))
         check_count("jitter", self.jitter, 0, 1024)
@@ -95,7 +103,7 @@ class MaskMethod(Method):
         return jnp.clip(params, 0, 1)
 
     def optimizer(self) -> optax.GradientTransformation:
-        return optax.adam(self.lr, b2=self.beta2)
+        return optax.adam(cosine_decay(self.lr, self.steps, self.decay), b2=self.beta2)
 
 
 def explain_with(
@@ -108,7 +116,7 @@ def explain_with(
 ) -> Explanation:
     """Check a mask method's resolved settings, and run it."""
     fields = dict(settings)
-    steps, mask_init = fields.pop("steps"), fields.pop("mask_init")
+    steps, mask_init = fields["steps"], fields.pop("mask_init")
     samples = check_count("noise_samples", fields.pop("noise_samples"), 1, MAX_SAMPLES)
     method = kind(**fields)
     method.check()

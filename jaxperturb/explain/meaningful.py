@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxperturb import losses
 from jaxperturb.batching import Progress
-from jaxperturb.checks import check_choice, check_count, check_images, check_number
+from jaxperturb.checks import check_choice, check_count, check_images, check_number, check_numbers
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
@@ -28,6 +28,7 @@ _PUBLISHED = {
     "noise_samples": 1,
     "mask_init": "ones",
     "beta2": 0.999,
+    "decay": 0.0,
     "objective": "probability",
     "lr": 0.2,
     "l1": 0.01,
@@ -104,10 +105,12 @@ class MeaningfulPerturbation(MaskMethod):
     blur_size: int | None = static(default=11)
     mask_blur: float = static(default=0.0)
 
+    per_image = (*MaskMethod.per_image, "tv_beta", "noise_std")
+
     def check(self) -> None:
         super().check()
-        check_number("tv_beta", self.tv_beta, 0.01, 100)
-        check_number("noise_std", self.noise_std)
+        check_numbers("tv_beta", self.tv_beta, 0.01, 100)
+        check_numbers("noise_std", self.noise_std)
         check_choice("fill", self.fill, get_args(Fill))
         for name in ("blur_sigma", "mask_blur"):
             check_number(name, getattr(self, name), 0, 200)
@@ -126,7 +129,7 @@ class MeaningfulPerturbation(MaskMethod):
         return size if isinstance(size, tuple) else (size, size)
 
     def has_noise(self) -> bool:
-        return self.noise_std > 0 or self.fill == "noise"
+        return bool(np.any(self.noise_std)) or self.fill == "noise"
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         image = task.image
@@ -183,6 +186,7 @@ def meaningful_perturbation(
     steps: int | None = None,
     lr: float | None = None,
     beta2: float | None = None,
+    decay: float | None = None,
     l1: float | None = None,
     tv: float | None = None,
     tv_beta: float | None = None,
@@ -208,6 +212,7 @@ def meaningful_perturbation(
 
     Args:
         lr, beta2: Adam's rate, and the decay of its squared gradients.
+        decay: The share of the rate that is gone by the last step.
         l1, tv, tv_beta: The weights of the mask's size and roughness, and the roughness's exponent.
         noise_std: Of Gaussian noise added after the model's normalisation.
         noise_samples: The draws of noise and jitter that each step averages over.
@@ -229,6 +234,7 @@ def meaningful_perturbation(
         steps=steps,
         lr=lr,
         beta2=beta2,
+        decay=decay,
         l1=l1,
         tv=tv,
         tv_beta=tv_beta,

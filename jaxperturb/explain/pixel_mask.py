@@ -28,6 +28,7 @@ _PUBLISHED = {
     "noise_samples": 16,
     "mask_init": "ones",
     "beta2": 0.999,
+    "decay": 0.0,
     "objective": "probability",
     "lr": 0.1,
     "l1": 1.0,
@@ -145,6 +146,7 @@ def pixel_mask(
     noise_samples: int | None = None,
     lr: float | None = None,
     beta2: float | None = None,
+    decay: float | None = None,
     l1: float | None = None,
     tv: float | None = None,
     obfuscation: Obfuscation | None = None,
@@ -165,6 +167,7 @@ def pixel_mask(
     Args:
         noise_samples: The fills that each step averages over.
         lr, beta2: Adam's rate, and the decay of its squared gradients.
+        decay: The share of the rate that is gone by the last step.
         l1, tv: The weights of the mask's size and roughness.
         obfuscation: The fill: "uniform" or "gaussian" noise with the image's own mean and
             spread, or "zeros".
@@ -183,6 +186,7 @@ def pixel_mask(
         noise_samples=noise_samples,
         lr=lr,
         beta2=beta2,
+        decay=decay,
         l1=l1,
         tv=tv,
         obfuscation=obfuscation,

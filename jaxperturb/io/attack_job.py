@@ -124,12 +124,11 @@ class AttackJob(Job):
             "zero_gradient": found.zero_gradient,
             "saved": saved,
         }
-        noise = found.adversarial - image
-        gain = 0.5 / (np.abs(noise).max() or 0.5)
+        noise, gain = pictures.amplified(found.adversarial - image)
         figure = pictures.side_by_side(
             {
                 f"Original\n{short_name(before, names)}: {sure:.1%}": image,
-                f"Noise\n× {gain:.3g}, around grey": 0.5 + gain * noise,
+                f"Noise\n× {gain:.3g}, around grey": noise,
                 f"Result\n{short_name(after, names)}: {surer:.1%}": found.adversarial,
             }
         )

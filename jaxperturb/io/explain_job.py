@@ -10,9 +10,11 @@ import numpy as np
 from jaxperturb.batching import Progress, take_rows
 from jaxperturb.classes import class_name, short_name
 from jaxperturb.classifier import Classifier
-from jaxperturb.explain import grad_cam, meaningful, pixel_mask
+from jaxperturb.explain import extremal, grad_cam, meaningful, pixel_mask
 from jaxperturb.explain.explanation import Explanation, target_probability
+from jaxperturb.explain.scores import SCORES, score_maps
 from jaxperturb.io import pictures
+from jaxperturb.io.boxes import BoxFile
 from jaxperturb.io.images import to_picture
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.runner import Job, Outcome
@@ -27,17 +29,19 @@ class Explainer(NamedTuple):
 EXPLAINERS = {
     "pixel-mask": Explainer(pixel_mask.pixel_mask, pixel_mask.presets),
     "meaningful": Explainer(meaningful.meaningful_perturbation, meaningful.presets),
+    "extremal": Explainer(extremal.extremal_perturbation, extremal.presets),
     "grad-cam": Explainer(grad_cam.grad_cam, grad_cam.presets),
 }
 
 
 @dataclass
 class ExplainJob(Job):
-    """Runs the explainer `settings["method"]` with `options`, and draws what it finds."""
+    """Runs the explainer `settings["method"]` with `options`, and scores and draws its maps."""
 
     model: Classifier
     settings: Mapping[str, Any]
     options: Mapping[str, Any]
+    boxes: BoxFile | None = None
 
     columns = (
         "prediction",
@@ -48,6 +52,7 @@ class ExplainJob(Job):
         "perturbed_probability",
         "mean_saliency",
         "last_loss",
+        *SCORES,
     )
 
     def __call__(
@@ -60,12 +65,21 @@ class ExplainJob(Job):
         )
         logits = self.model(found.perturbed, key=self.options["key"], ids=ids)
         after = target_probability(logits, found.targets)
+        scores = {}
+        if self.settings["scores"]:
+            boxes = self.boxes.fitted(inputs, self.model) if self.boxes else None
+            scored = score_maps(
+                self.model, images, found, boxes=boxes, key=self.options["key"], ids=ids
+            )
+            scores = {name: np.asarray(getattr(scored, name)) for name in SCORES}
         return (
-            self._outcome(image, take_rows(found, index), after[index])
+            self._outcome(image, *take_rows((found, after, scores), index))
             for index, image in enumerate(images)
         )
 
-    def _outcome(self, image: np.ndarray, found: Any, after: np.floating) -> Outcome:
+    def _outcome(
+        self, image: np.ndarray, found: Any, after: np.floating, scores: Mapping[str, Any]
+    ) -> Outcome:
         names, losses = self.model.class_names, found.history.get("loss", ())
         row = {
             "prediction": found.predictions,
@@ -76,6 +90,7 @@ class ExplainJob(Job):
             "perturbed_probability": after,
             "mean_saliency": found.saliency.mean(),
             "last_loss": losses[-1] if len(losses) else "",
+            **{name: value for name, value in scores.items() if not np.isnan(value)},
         }
         arrays = {"mask": found.mask, "saliency": found.saliency, "perturbed": found.perturbed}
         arrays |= {"image": image} | {f"history_{k}": terms for k, terms in found.history.items()}

@@ -79,15 +79,23 @@ def _resized_size(size: tuple[int, int], goal: tuple[int, int], fit: Fit) -> tup
     return max(1, whole(size[0] * scale)), max(1, whole(size[1] * scale))
 
 
-def _fit(
-    image: Image.Image, size: tuple[int, int], how: Preprocessing, border: tuple
-) -> Image.Image:
-    """Resize and cut `size`, as (width, height), out of the centre."""
-    resized = _resized_size(image.size, how.size[::-1] if how.size else size, how.fit)
+def _geometry(
+    original: tuple[int, int], size: tuple[int, int], how: Preprocessing
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The size to resize to, and the (left, top) of what is then cut out. Widths come first."""
+    resized = _resized_size(original, how.size[::-1] if how.size else size, how.fit)
     left, top = (
         round((have - want) / 2) if have >= want else -((want - have) // 2)
         for have, want in zip(resized, size, strict=True)
     )
+    return resized, (left, top)
+
+
+def _fit(
+    image: Image.Image, size: tuple[int, int], how: Preprocessing, border: tuple
+) -> Image.Image:
+    """Resize and cut `size`, as (width, height), out of the centre."""
+    resized, (left, top) = _geometry(image.size, size, how)
     resample = Image.Resampling[how.interpolation.upper()]
     if how.fit == "crop" and max(resized) > 16 * max(size) and min(left, top) >= 0:
         # A thin strip would be blown up to gigabytes, only to be cropped.
@@ -143,6 +151,28 @@ def load_image(path: PathLike, model: Classifier, *, fit: Fit | None = None) -> 
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         raise UnreadableImageError(path, getattr(error, "strerror", None) or str(error)) from error
     return _to_pixels(image, model, fit, _FITTED in image.info.items())
+
+
+def fit_boxes(
+    boxes: Any, path: PathLike, model: Classifier, *, fit: Fit | None = None
+) -> np.ndarray:
+    """A photograph's (x0, y0, x1, y1) boxes as (K, 4) top, left, bottom and right on its image.
+
+    The boxes are in the pixels of the upright photograph, and follow the resize and the crop of
+    `load_images`. One that the crop removes becomes empty.
+    """
+    corners = np.asarray(boxes, np.float64)
+    if corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,)):
+        raise ValueError(f"The boxes of {os.fspath(path)} are not lists of x0, y0, x1 and y1.")
+    height, width, _ = _input_shape(model)
+    with Image.open(path, formats=FORMATS) as file:
+        is_sideways = file.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        original = (file.height, file.width) if is_sideways else file.size
+        is_fitted = _FITTED in file.info.items() and original == (width, height)
+    how = model.preprocessing.with_fit(fit)
+    resized, origin = (original, (0, 0)) if is_fitted else _geometry(original, (width, height), how)
+    points = corners.reshape(-1, 2, 2) * np.divide(resized, original) - origin
+    return points.clip(0, (width, height))[..., ::-1].reshape(-1, 4)
 
 
 def save_image(pixels: Any, path: PathLike) -> None:

@@ -1,6 +1,6 @@
 """Arrays as pictures, and the figures that commands save."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from jaxperturb.io.images import to_picture
 from jaxperturb.ops.windows import ceil_div
 
-_PANEL_SIDE = 224
+_PANEL_SIDE, _THUMBNAIL_SIDE = 224, 160
 
 
 def heat_map(saliency: np.ndarray) -> np.ndarray:
@@ -24,6 +24,12 @@ def heat_map(saliency: np.ndarray) -> np.ndarray:
 def overlay(image: np.ndarray, saliency: np.ndarray) -> np.ndarray:
     total = heat_map(saliency) + image
     return total / total.max()
+
+
+def amplified(noise: np.ndarray) -> tuple[np.ndarray, float]:
+    """Noise around grey, as strong as fits, and the factor that it was multiplied by."""
+    gain = 0.5 / (np.abs(noise).max() or 0.5)
+    return 0.5 + gain * noise, gain
 
 
 def boxed(image: np.ndarray, box: np.ndarray) -> np.ndarray:
@@ -59,6 +65,26 @@ def side_by_side(panels: Mapping[str, np.ndarray]) -> Image.Image:
         panel = to_picture(pixels).resize(size, Image.Resampling.NEAREST)
         sheet.paste(panel, (centre - size[0] // 2, header))
         ImageDraw.Draw(sheet).text((centre, 6), title, "black", _font(), "ma", align="center")
+    return sheet
+
+
+def grid_of(lines: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]]) -> Image.Image:
+    """Rows of (picture, caption), each with its title on the left."""
+    height, width = lines[0][1][0][0].shape[:2]
+    zoom, left = _THUMBNAIL_SIDE / max(height, width), _THUMBNAIL_SIDE
+    size = max(1, round(width * zoom)), max(1, round(height * zoom))
+    across, down = (
+        _THUMBNAIL_SIDE + 4,
+        max(size[1] + 22, 18 * max(t.count("\n") + 1 for t, _ in lines)),
+    )
+    sheet = Image.new("RGB", (left + across * len(lines[0][1]), down * len(lines)), "white")
+    draw = ImageDraw.Draw(sheet)
+    for row, (title, panels) in enumerate(lines):
+        draw.text((6, row * down + 2), title, "black", _font())
+        for column, (pixels, caption) in enumerate(panels):
+            x, y = left + column * across, row * down
+            sheet.paste(to_picture(pixels).resize(size, Image.Resampling.BOX), (x, y))
+            draw.text((x, y + size[1] + 1), caption, "black", _font())
     return sheet
 
 

@@ -4,7 +4,7 @@ import csv
 import json
 import platform
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ RUN_FORMAT = 1
 SETTINGS, RESULTS, ARRAYS, PICTURES = "settings.json", "results.csv", "arrays", "pictures"
 ADVERSARIAL, SUMMARY = "adversarial", "summary.json"
 RESTORED, PATCH = "restored", "patch.png"
+SWEEP_TABLE, SWEEP_SHEET = "sweep.csv", "sweep.png"
 CURVE_TABLE, CURVE_PLOT = "attack_results.csv", "curves.png"
 _SUBFOLDERS = ARRAYS, PICTURES, ADVERSARIAL, RESTORED
 _FORMAT_KEY = "jaxperturb_run_format"
@@ -43,6 +44,18 @@ def spreadsheet_cell(value: Any) -> Any:
     return value
 
 
+def write_rows(
+    path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, header: bool
+) -> None:
+    """Start a table anew under its `header`, or add to it."""
+    mode = "w" if header else "a"
+    with open(path, mode, newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.DictWriter(file, columns)
+        if header:
+            writer.writeheader()
+        writer.writerows({k: spreadsheet_cell(value) for k, value in row.items()} for row in rows)
+
+
 class RunFolder:
     """Nothing on disk changes until `start`, so a run that cannot start destroys nothing."""
 
@@ -65,7 +78,7 @@ class RunFolder:
             for name in _SUBFOLDERS:
                 if (self.path / name).exists():
                     shutil.rmtree(self.path / name)
-            for name in (SUMMARY, PATCH, CURVE_TABLE, CURVE_PLOT):
+            for name in (SUMMARY, PATCH, CURVE_TABLE, CURVE_PLOT, SWEEP_TABLE, SWEEP_SHEET):
                 (self.path / name).unlink(missing_ok=True)
         self.path.mkdir(parents=True, exist_ok=True)
         versions = {
@@ -80,7 +93,7 @@ class RunFolder:
         with open(self.path / SETTINGS, "w" if self._replaces else "x", encoding="utf-8") as file:
             file.write(json.dumps(record, indent=2) + "\n")
         self._columns = columns
-        self._write_row(dict(zip(columns, columns, strict=True)), "w")
+        write_rows(self.path / RESULTS, columns, [], header=True)
 
     def add(
         self,
@@ -101,10 +114,4 @@ class RunFolder:
         for name, pixels in (files or {}).items():
             (self.path / name).parent.mkdir(exist_ok=True)
             save_image(pixels, self.path / name)
-        self._write_row(row, "a")
-
-    def _write_row(self, row: Mapping[str, Any], mode: str) -> None:
-        path = self.path / RESULTS
-        with open(path, mode, newline="", encoding="utf-8", errors="backslashreplace") as file:
-            cells = {column: spreadsheet_cell(value) for column, value in row.items()}
-            csv.DictWriter(file, self._columns).writerow(cells)
+        write_rows(self.path / RESULTS, self._columns, [row], header=False)

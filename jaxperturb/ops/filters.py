@@ -48,6 +48,20 @@ def blur(image: Array, weights: np.ndarray) -> Array:
     return image
 
 
+def blur_on_black(image: Array, sigma: float) -> Array:
+    """A Gaussian blur out to 4σ with zeros beyond the edges, as products, since it is wide."""
+    if sigma == 0:
+        return image
+    radius = int(np.ceil(4 * sigma))
+    scale = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2).sum()
+    for axis in (0, 1):
+        lines = jnp.arange(image.shape[axis], dtype=image.dtype)
+        gaps = jnp.abs(lines[:, None] - lines[None])
+        matrix = jnp.where(gaps <= radius, jnp.exp(-0.5 * jnp.square(gaps / sigma)) / scale, 0)
+        image = jnp.moveaxis(jnp.tensordot(matrix, image, (1, axis), precision="highest"), 0, axis)
+    return image
+
+
 def shift(image: Array, offset: Array) -> Array:
     """Move the content by whole pixels (down, right), repeating the edge."""
     for axis in (0, 1):

@@ -32,6 +32,7 @@ def test_a_true_model_passes_every_check(cli, photo):
         "pgd update",
         "gabor layer gradients",
         "fool gradient",
+        "extremal gradient",
         "patch update",
         "published patch box",
     )

@@ -93,13 +93,13 @@ def test_the_defended_model_has_the_defences_logits_and_the_fills_gradient(gulli
     assert_close(*gradients(images))
 
 
-def test_an_adapted_patch_beats_the_defence_more_often_than_a_plain_one(gullible, scenes):
-    model, options = jp.defended(gullible), {"size": 24, "steps": 60, "batch_size": 2}
-    plain, adapted = (jp.train_patch(m, scenes, 1, stealth=3, **options) for m in (gullible, model))
-    images = np.tile(scenes, (2, 1, 1, 1))
-    assert jp.try_patch(gullible, images, plain).success.all()
-    wins = [jp.try_patch(model, images, patch).success.sum() for patch in (plain, adapted)]
-    assert wins[0] == 0 and wins[1] >= 4
+def test_stealth_lowers_the_score_that_the_defence_gives_a_patch(gullible, scenes):
+    def score(stealth):
+        patch = jp.train_patch(jp.defended(gullible), scenes, 1, size=24, steps=40, stealth=stealth)
+        return jp.remove_patch(gullible, jp.apply_patch(scenes, patch, CORNERS)).score
+
+    bold, hidden = score(0), score(30)
+    assert (bold >= 1).all() and hidden.mean() < 0.8 * bold.mean()
 
 
 @pytest.mark.optimised

@@ -5,6 +5,7 @@ It shares no maths with the JAX side, or it could not catch a mistake there. Ima
 """
 
 from torch_bridge.reference.attacks import AttackResult, fool, pgd
+from torch_bridge.reference.extremal import extremal_perturbation
 from torch_bridge.reference.gabor import GaborLayer
 from torch_bridge.reference.grad_cam import grad_cam
 from torch_bridge.reference.masks import MaskResult, meaningful_perturbation, pixel_mask
@@ -16,6 +17,7 @@ __all__ = [
     "GaborLayer",
     "MaskResult",
     "Normalized",
+    "extremal_perturbation",
     "fool",
     "grad_cam",
     "locate_patch",

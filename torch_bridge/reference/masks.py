@@ -24,16 +24,23 @@ class MaskResult(NamedTuple):
 
 
 def _descend(
-    mask: Tensor, terms_at: Callable[[int], dict[str, Tensor]], steps: int, lr: float, beta2: float
+    mask: Tensor,
+    terms_at: Callable[[int], dict[str, Tensor]],
+    steps: int,
+    lr: float,
+    beta2: float,
+    decay: float,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Move `mask` in place. Returns the history and the last gradient."""
     optimizer = torch.optim.Adam([mask], lr=lr, betas=(0.9, beta2))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, lr * (1 - decay))
     rows = []
     for step in range(steps):
         terms = terms_at(step)
         optimizer.zero_grad()
         terms["loss"].sum().backward()
         optimizer.step()
+        schedule.step()
         with torch.no_grad():
             mask.clamp_(0, 1)
         rows.append({name: term.detach() for name, term in terms.items()})
@@ -76,6 +83,7 @@ def pixel_mask(
     noise_samples: int = 16,
     lr: float = 0.1,
     beta2: float = 0.999,
+    decay: float = 0.0,
     l1: float = 1.0,
     tv: float = 0.0,
     obfuscation: str = "uniform",
@@ -128,7 +136,7 @@ def pixel_mask(
             "tv": roughness,
         }
 
-    history, gradient = _descend(mask, terms_at, steps, lr, beta2)
+    history, gradient = _descend(mask, terms_at, steps, lr, beta2, decay)
     final = mask.detach()
     return MaskResult(final, final if game == "preservation" else 1 - final, history, gradient)
 
@@ -153,6 +161,7 @@ def meaningful_perturbation(
     noise_samples: int = 1,
     lr: float = 0.2,
     beta2: float = 0.999,
+    decay: float = 0.0,
     l1: float = 0.01,
     tv: float = 0.02,
     tv_beta: float = 3.0,
@@ -214,7 +223,7 @@ def meaningful_perturbation(
             "tv": roughness,
         }
 
-    history, gradient = _descend(mask, terms_at, steps, lr, beta2)
+    history, gradient = _descend(mask, terms_at, steps, lr, beta2, decay)
     large = upsample(mask.detach())[:, 0]
     low, high = large.amin((1, 2), keepdim=True), large.amax((1, 2), keepdim=True)
     saliency = (high - large if game == "deletion" else large - low) / (high - low)

@@ -8,6 +8,7 @@ from torch_bridge.parity import exact, pixel_module
 from torch_bridge.report import Check
 from torch_bridge.validation.attacks import attack_checks
 from torch_bridge.validation.explanations import explanation_checks
+from torch_bridge.validation.extremal import extremal_checks
 from torch_bridge.validation.gabor import gabor_checks
 from torch_bridge.validation.patches import patch_checks
 
@@ -18,9 +19,5 @@ def check_methods(
     """Every method beside its reference. `gradient_tolerance` is the one that `compare` found."""
     arguments = model, pixel_module(module, model), images, gradient_tolerance
     with exact(module):
-        return [
-            *explanation_checks(*arguments),
-            *attack_checks(*arguments),
-            *patch_checks(*arguments),
-            *gabor_checks(),
-        ]
+        suites = explanation_checks, extremal_checks, attack_checks, patch_checks
+        return [*(check for suite in suites for check in suite(*arguments)), *gabor_checks()]

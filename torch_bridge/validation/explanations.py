@@ -1,6 +1,7 @@
 """Each explanation method beside its PyTorch reference, on the same noise."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -62,6 +63,7 @@ def replay_mask_method(
 
     By default the masks start at random, away from the kinks where every term's gradient is 0.
     """
+    method = replace(method, steps=steps)
     shape = (len(images), *method.mask_shape(images.shape[1:]))
     random_start = np.random.default_rng(0).uniform(0.6, 0.95, shape)
     starts = np.full(shape, random_start if mask_init is None else mask_init, np.float32)

@@ -1,0 +1,281 @@
+"""Extremal perturbations (Fong, Patrick and Vedaldi, ICCV 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxperturb import losses
+from jaxperturb.batching import Progress, map_chunks
+from jaxperturb.checks import (
+    check_choice,
+    check_count,
+    check_ids,
+    check_images,
+    check_number,
+    check_numbers,
+)
+from jaxperturb.classes import check_classes
+from jaxperturb.classifier import Classifier
+from jaxperturb.engine.loop import run
+from jaxperturb.engine.method import Method, Task, Terms
+from jaxperturb.explain.explanation import Explanation, make_explanation
+from jaxperturb.explain.smooth_max import Lattice, area_error
+from jaxperturb.ops.filters import blur_on_black, min_max_scale, repeat
+from jaxperturb.presets import Presets, resolve
+from jaxperturb.pytrees import pytree, static
+
+Game = Literal["preservation", "deletion", "both"]
+MAX_AREAS = 64
+_LEVELS, _MOMENTUM = 8, 0.9
+
+_PUBLISHED = {
+    "area": 0.1,
+    "steps": 800,
+    "lr": 0.01,
+    "area_weight": 300.0,
+    "growth": 1.0035,
+    "game": "preservation",
+    "spacing": 7,
+    "mask_sigma": 21.0,
+    "blur_sigma": 20.0,
+    "smooth": 0.0,
+}
+_POINTING = _PUBLISHED | {"area": (0.025, 0.05, 0.1, 0.2), "smooth": 0.09}
+
+
+def presets(size: Sequence[int]) -> Presets:
+    """The settings for images of this (H, W)."""
+    scale = min(size[:2]) / 224
+    spacing = min(max(1, round(7 * scale)), 24)
+    default = _POINTING | {
+        "area": (0.05, 0.2),
+        "steps": 50,
+        "lr": 0.16,
+        "growth": 1.0035**16,
+        "spacing": spacing,
+        "mask_sigma": 3.0 * spacing,
+        "blur_sigma": 20 * scale,
+    }
+    return {"default": default, "published": _PUBLISHED, "pointing": _POINTING}
+
+
+class Params(NamedTuple):
+    """The lattice's values, and the steps taken, which set the mirroring and the area's weight."""
+
+    cells: Array
+    step: Array
+
+
+def _faded(pyramid: Array, mask: Array, shape: tuple[int, ...]) -> Array:
+    """Each pixel from the (levels, H·W·C) pyramid, between the two levels at 7·mask."""
+    place = lax.optimization_barrier(repeat(mask * (_LEVELS - 1), shape[2], 2).ravel())
+    whole = jnp.floor(lax.stop_gradient(place))
+    low = high = pyramid[-1]
+    for level in range(_LEVELS - 1):
+        low, high = (
+            jnp.where(whole == level, pyramid[level + k], y) for k, y in enumerate((low, high))
+        )
+    return (low + (place - whole) * (high - low)).reshape(shape)
+
+
+@pytree
+class ExtremalPerturbation(Method):
+    """A smooth mask of a set area, against blur. The fields default to the published ones.
+
+    loss = −reward + area_weight·growth^step·mean((sort(mask) − r)²)
+
+    The reward is the target's logit with the mask's region kept, minus it with the region
+    blurred, or both. `task.data["area"]` is the share of ones in r.
+    """
+
+    lr: float = 0.01
+    area_weight: float = 300.0
+    growth: float = 1.0035
+    game: Game = static(default="preservation")
+    spacing: int = static(default=7)
+    mask_sigma: float = static(default=21.0)
+    blur_sigma: float = static(default=20.0)
+
+    per_image = ("lr", "area_weight", "growth")
+
+    def check(self) -> None:
+        for name in ("lr", "area_weight", "growth"):
+            check_numbers(name, getattr(self, name))
+        check_choice("game", self.game, get_args(Game))
+        check_count("spacing", self.spacing, 1, 24)
+        check_number("mask_sigma", self.mask_sigma, self.spacing, 8 * self.spacing)
+        check_number("blur_sigma", self.blur_sigma, 0, 200)
+
+    def lattice(self, task: Task) -> Lattice:
+        return Lattice((task.image.shape[0], task.image.shape[1]), self.spacing, self.mask_sigma)
+
+    def prepare(self, model: Classifier, task: Task) -> Task:
+        sigmas = np.linspace(self.blur_sigma, 0, _LEVELS)
+        pyramid = jnp.stack([blur_on_black(task.image, sigma).ravel() for sigma in sigmas])
+        return replace(task, data=task.data | {"pyramid": pyramid})
+
+    def start(self, task: Task, key: Array) -> Params:
+        return Params(jnp.ones(self.lattice(task).shape), jnp.zeros(()))
+
+    def _views(self, mask: Array, task: Task) -> Array:
+        """The image with the region kept, with it blurred, or both."""
+        masks = {"preservation": [mask], "deletion": [1 - mask], "both": [mask, 1 - mask]}
+        return jnp.stack(
+            [_faded(task.data["pyramid"], m, task.image.shape) for m in masks[self.game]]
+        )
+
+    def perturb(self, params: Params, task: Task, noise: None) -> Any:
+        """The views, and the area's terms, which need the same costly mask."""
+        lattice, step = self.lattice(task), lax.stop_gradient(params.step)
+        spread = lattice.spread(params.cells)
+        views, error = (
+            self._views(lattice.crop(spread), task),
+            area_error(spread, task.data["area"]),
+        )
+        weighted = self.area_weight * self.growth**step * error
+        return jnp.where(step % 2 == 0, views[:, :, ::-1], views), weighted, error
+
+    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
+        """Of one row of logits for each view."""
+        logits = jnp.atleast_2d(logits)
+        signs = {"preservation": [1.0], "deletion": [-1.0], "both": [1.0, -1.0]}[self.game]
+        reward = (logits[:, task.target] * jnp.array(signs)).sum()
+        probability = losses.probability(logits[0], task.target)
+        return -reward, {"reward": reward, "probability": probability, "area_error": jnp.zeros(())}
+
+    def judge(
+        self, model: Classifier, images: Any, tasks: Task, noise: None, keys: Array | None
+    ) -> tuple[Array, Terms]:
+        views, weighted, error = images
+        keys = None if keys is None else jnp.repeat(keys, views.shape[2])
+        loss, terms = super().judge(model, views, tasks, noise, keys)
+        return loss + weighted, terms | {"area_error": error}
+
+    def project(self, params: Params, task: Task) -> Params:
+        return Params(jnp.clip(params.cells, 0, 1), params.step + 1)
+
+    def optimizer(self) -> optax.GradientTransformation:
+        """PyTorch's SGD with dampening, whose first step is the whole gradient."""
+
+        def update(gradient: Params, state: Any, params: Any = None) -> Any:
+            share = jnp.where(params.step == 0, 1, 1 - _MOMENTUM)
+            mean = jax.tree.map(lambda old, new: old + share * (new - old), state, gradient)
+            return jax.tree.map(lambda m: -self.lr * m, mean), mean
+
+        return optax.GradientTransformation(optax.tree_utils.tree_zeros_like, update)
+
+    def finish(self, params: Params, task: Task) -> dict[str, Array]:
+        lattice = self.lattice(task)
+        region = lattice.crop(lattice.spread(params.cells))
+        return {"region": region, "perturbed": self._views(region, task)[0].clip(0, 1)}
+
+
+@pytree
+class _Saliency:
+    sigma: float = static(default=0.0)
+
+
+@jax.jit
+def _saliency_chunk(settings: _Saliency, regions: Array) -> Array:
+    return jax.vmap(lambda r: min_max_scale(blur_on_black(r.sum(0), settings.sigma)))(regions)
+
+
+def extremal_perturbation(
+    model: Classifier,
+    images: Any,
+    targets: Any = None,
+    *,
+    area: float | Sequence[float] | None = None,
+    steps: int | None = None,
+    preset: str | None = None,
+    lr: float | None = None,
+    area_weight: float | None = None,
+    growth: float | None = None,
+    game: Game | None = None,
+    spacing: int | None = None,
+    mask_sigma: float | None = None,
+    blur_sigma: float | None = None,
+    smooth: float | None = None,
+    key: Array | int = 0,
+    ids: Any = None,
+    progress: Progress | None = None,
+    chunk_size: int | None = None,
+) -> Explanation:
+    """Find the smooth region of a given area that does the most for the class.
+
+    Settings left at None come from `preset`: "default", "published" or "pointing". The arguments
+    that are not listed are those of `optimize`.
+
+    Args:
+        area: A share of the image, or a list of them, which run together. With a list, `mask` is
+            (N, areas, H, W), `perturbed` is for the largest, and `history` is their mean.
+        lr: SGD's rate.
+        area_weight, growth: The first weight of the area's term, and its factor for each step.
+        game: "preservation", "deletion", or "both", which takes two passes a step.
+        spacing, mask_sigma: The pixels between the mask's parameters, and how far each reaches.
+        blur_sigma: The strongest blur, in pixels.
+        smooth: The saliency is the sum of the regions, blurred by this share of the short side.
+    """
+    pixels = check_images(images, model.input_shape)
+    count, size = len(pixels), pixels.shape[1:3]
+    settings = resolve(
+        presets(size),
+        preset,
+        area=area,
+        steps=steps,
+        lr=lr,
+        area_weight=area_weight,
+        growth=growth,
+        game=game,
+        spacing=spacing,
+        mask_sigma=mask_sigma,
+        blur_sigma=blur_sigma,
+        smooth=smooth,
+    )
+    areas, steps = check_numbers("area", settings.pop("area"), 1e-4, 1), settings.pop("steps")
+    smoothing = _Saliency(check_number("smooth", settings.pop("smooth"), 0, 1) * min(size))
+    check_count("The number of areas", areas.size, 1, MAX_AREAS)
+    method = ExtremalPerturbation(**settings)
+    method.check()
+
+    # One row for each image and area.
+    rows = np.arange(count).repeat(areas.size)
+    method = method.with_rows(count, rows)
+    if targets is not None:
+        classes = model.class_count(pixels.shape[1:]), model.class_names
+        targets = check_classes("targets", targets, count, *classes)[rows]
+    data = {"area": np.tile(np.float32(areas), count)}
+    options: dict[str, Any] = {
+        "key": key,
+        "progress": progress,
+        "chunk_size": chunk_size,
+        "data": data,
+    }
+    found = run(
+        model,
+        method,
+        pixels[rows],
+        targets,
+        steps=steps,
+        ids=check_ids(ids, count)[rows],
+        **options,
+    )
+    found = jax.tree.map(lambda a: np.asarray(a).reshape(count, areas.size, *a.shape[1:]), found)
+
+    regions = found.params["region"]
+    masks = 1 - regions if method.game == "deletion" else regions
+    maps = {
+        "mask": masks if areas.ndim else masks[:, 0],
+        "saliency": map_chunks(
+            _saliency_chunk, smoothing, regions, model.capacity(pixels.shape[1:])
+        ),
+        "perturbed": found.params["perturbed"][:, areas.argmax()],
+    }
+    history = {name: terms.mean(1) for name, terms in found.history.items()}
+    return make_explanation(maps, found.targets[:, 0], found.logits[:, 0], history)

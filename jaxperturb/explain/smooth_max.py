@@ -1,0 +1,130 @@
+"""The smooth masks of extremal perturbations, on TorchRay's geometry, and their area term."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, isqrt
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxperturb.ops.windows import Pair, ceil_div, total
+
+_COLDNESS = 20
+
+
+def _in_rows(x: Array) -> Array:
+    """The taps lie on a square. A loop takes a row at a time, with the row unrolled."""
+    return x.reshape(isqrt(len(x)), -1, *x.shape[1:])
+
+
+def _pool(weights: Array, values: Array) -> tuple[Array, Array]:
+    """Σ v·softmax(20v) over taps, and its normaliser, where v = weights[tap, phase]·values[tap]."""
+
+    def add_row(sums: tuple[Array, Array], row: tuple[Array, Array]) -> Any:
+        odds = lax.optimization_barrier(jnp.exp(_COLDNESS * row[0][:, :, None] * row[1][:, None]))
+        terms = [w[:, None] * v[None] * e for w, v, e in zip(*row, odds, strict=True)]
+        return (sums[0] + total(terms), sums[1] + total(list(odds))), None
+
+    zeros = jnp.zeros((weights.shape[1], values.shape[1]))
+    (weighted, normaliser), _ = lax.scan(
+        add_row, (zeros, zeros), (_in_rows(weights), _in_rows(values))
+    )
+    return weighted / normaliser, normaliser
+
+
+@jax.custom_vjp
+def _smooth_max(weights: Array, values: Array) -> Array:
+    """(taps, phases) and (taps, cells) to (phases, cells). Only `values` has a gradient."""
+    return _pool(weights, values)[0]
+
+
+def _forward(weights: Array, values: Array) -> tuple[Array, tuple[Array, ...]]:
+    pooled, normaliser = _pool(weights, values)
+    return pooled, (weights, values, pooled, normaliser)
+
+
+def _backward(kept: tuple[Array, ...], gradient: Array) -> tuple[None, Array]:
+    """The exponentials are taken again: that is faster than storing them."""
+    weights, values, pooled, normaliser = kept
+
+    def from_phase(weight: Array, share: Array, offset: Array) -> Array:
+        logit = _COLDNESS * weight[:, None] * values
+        return share[None] * weight[:, None] * jnp.exp(logit) * (offset[None] + logit)
+
+    phases = lax.optimization_barrier((weights.T, gradient / normaliser, 1 - _COLDNESS * pooled))
+    return None, lax.optimization_barrier(total(list(map(from_phase, *phases))))
+
+
+_smooth_max.defvjp(_forward, _backward)
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """Parameters every `step` pixels of an image of `size`, each of which reaches about `sigma`."""
+
+    size: Pair
+    step: int
+    sigma: float
+
+    @property
+    def shape(self) -> Pair:
+        return ceil_div(self.size[0], self.step), ceil_div(self.size[1], self.step)
+
+    @property
+    def _taps(self) -> int:
+        return 2 * (1 + ceil(self.sigma / self.step)) + 1
+
+    @property
+    def _padding(self) -> int:
+        return 1 + ceil(2 * self.sigma / self.step)
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        """(taps², step²): how much a parameter counts at each pixel of a cell."""
+        places = self.sigma + self.step * (np.arange(self._taps) - self._padding)
+        gaps = np.arange(self.step)[None] - places[:, None]
+        distance = np.hypot(gaps[:, None, :, None], gaps[None, :, None, :]) / self.sigma
+        weights = np.exp(-2 * np.maximum(distance - 0.5, 0) ** 2)
+        return weights.reshape(self._taps**2, -1).astype(np.float32)
+
+    def spread(self, parameters: Array) -> Array:
+        """The mask, with a margin around the image."""
+        padded, taps = lax.optimization_barrier(jnp.pad(parameters, self._padding)), self._taps
+        rows, columns = (side - taps + 1 for side in padded.shape)
+        views = [padded[i : i + rows, j : j + columns] for i in range(taps) for j in range(taps)]
+        values = lax.optimization_barrier(jnp.stack(views).reshape(taps**2, -1))
+        pooled = _smooth_max(jnp.asarray(self._weights), values)
+        cells = pooled.reshape(self.step, self.step, rows, columns).transpose(2, 0, 3, 1)
+        whole = cells.reshape(rows * self.step, columns * self.step)
+        return whole[: len(whole) - self.step + 1, : whole.shape[1] - self.step + 1]
+
+    def crop(self, spread: Array) -> Array:
+        margin = round(self.sigma)
+        return spread[margin : margin + self.size[0], margin : margin + self.size[1]]
+
+
+def _kth_largest(values: Array, k: Array) -> Array:
+    """Of values of at least 0, whose bits sort as they do. XLA's CPU sort is far slower."""
+    bits = lax.bitcast_convert_type(values, jnp.int32)
+
+    def try_bit(index: Array, found: Array) -> Array:
+        trial = found | (jnp.int32(1 << 30) >> index)
+        return jnp.where(jnp.float32(bits >= trial).sum() >= k, trial, found)
+
+    return lax.bitcast_convert_type(lax.fori_loop(0, 31, try_bit, jnp.int32(0)), jnp.float32)
+
+
+def area_error(mask: Array, area: Array) -> Array:
+    """mean((sort(mask) − r)²), where r is floor(N·(1 − area)) zeros and then ones.
+
+    Entries that tie on the boundary share its ones equally.
+    """
+    values = mask.ravel()
+    ones, fixed = jnp.ceil(values.size * area - 1e-3), lax.stop_gradient(values)
+    edge = _kth_largest(fixed, ones)
+    above, level = jnp.float32(fixed > edge), jnp.float32(fixed == edge)
+    goal = above + level * (ones - above.sum()) / jnp.maximum(level.sum(), 1)
+    return (values * (values - 2 * goal) + goal).mean()
