@@ -100,7 +100,7 @@ def explain(
         str | None, typer.Option(help="A class index or name. By default the prediction.")
     ] = None,
     preset: Annotated[
-        str, typer.Option(help="default or published; also quick, authors or pointing.")
+        str, typer.Option(help="default or published; also quick or authors.")
     ] = "default",
     out: Out = None,
     overwrite: Overwrite = False,

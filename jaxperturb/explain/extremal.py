@@ -46,14 +46,14 @@ _PUBLISHED = {
     "blur_sigma": 20.0,
     "smooth": 0.0,
 }
-_POINTING = _PUBLISHED | {"area": (0.025, 0.05, 0.1, 0.2), "smooth": 0.09}
 
 
 def presets(size: Sequence[int]) -> Presets:
     """The settings for images of this (H, W)."""
     scale = min(size[:2]) / 224
     spacing = min(max(1, round(7 * scale)), 24)
-    default = _POINTING | {
+    default = _PUBLISHED | {
+        "smooth": 0.09,
         "area": (0.05, 0.2),
         "steps": 50,
         "lr": 0.16,
@@ -62,7 +62,7 @@ def presets(size: Sequence[int]) -> Presets:
         "mask_sigma": 3.0 * spacing,
         "blur_sigma": 20 * scale,
     }
-    return {"default": default, "published": _PUBLISHED, "pointing": _POINTING}
+    return {"default": default, "published": _PUBLISHED}
 
 
 class Params(NamedTuple):
@@ -209,7 +209,7 @@ def extremal_perturbation(
 ) -> Explanation:
     """Find the smooth region of a given area that does the most for the class.
 
-    Settings left at None come from `preset`: "default", "published" or "pointing". The arguments
+    Settings left at None come from `preset`: "default" or "published". The arguments
     that are not listed are those of `optimize`.
 
     Args:

@@ -25,6 +25,8 @@ from jaxperturb.pytrees import pytree, static
 
 SCORES = ("insertion", "deletion", "pointing", "conciseness", "hallucination")
 MAX_CURVE_STEPS = 4096
+# Insertion starts from the published blur, which grows with images of over 224 pixels.
+_BLUR_SIGMA = 5
 # An edge is where the smoothed brightness changes by this much from one pixel to the next.
 _EDGE_SLOPE = 0.04
 
@@ -102,9 +104,8 @@ class _Scorer:
         saliency = jax.vmap(lambda m: resize(m, (size[0], size[1])))(tasks.data["maps"])
         scaled, places = jax.vmap(min_max_scale)(saliency), jax.vmap(ranks)(saliency)
         kept = scaled[..., None] * images
-        blurred = jax.vmap(
-            lambda x: gaussian_blur(x, 5 * min(size) / 224, 2 * round(5 * min(size) / 224) + 1)
-        )(images)
+        radius = round(_BLUR_SIGMA * max(1, min(size) / 224))
+        blurred = jax.vmap(lambda image: gaussian_blur(image, radius, 2 * radius + 1))(images)
         constant = jnp.broadcast_to(jnp.array(model.mean, images.dtype).clip(0, 1), images.shape)
 
         def view(index: Array) -> Array:
