@@ -5,6 +5,7 @@ from functools import partial
 
 from benchmarks import attacks, masks, patches, training
 from benchmarks.case import Case
+from benchmarks.extremal import extremal
 from benchmarks.grad_cam import grad_cam
 from benchmarks.gradient import gradient
 from benchmarks.workload import Workload
@@ -14,6 +15,9 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "pixel-mask-batch": partial(masks.pixel_mask, count=8, samples=2, steps=10),
     "meaningful": partial(masks.meaningful, count=1, samples=1, steps=100),
     "meaningful-batch": partial(masks.meaningful, count=8, samples=1, steps=20),
+    "extremal": partial(extremal, count=1, areas=[0.1], steps=100),
+    "extremal-areas": partial(extremal, count=1, areas=[0.025, 0.05, 0.1, 0.2], steps=50),
+    "extremal-batch": partial(extremal, count=8, areas=[0.1], steps=25),
     "gradient": partial(gradient, count=8, steps=3),
     "grad-cam": partial(grad_cam, count=1),
     "grad-cam-batch": partial(grad_cam, count=16),

@@ -46,7 +46,7 @@ def _border_corners(size: tuple[int, ...], side: int) -> np.ndarray:
     return (places * np.subtract(size, side)).astype(int)
 
 
-def _as_jpeg(images: np.ndarray, quality: int) -> np.ndarray:
+def as_jpeg(images: np.ndarray, quality: int) -> np.ndarray:
     def saved(image: np.ndarray) -> np.ndarray:
         to_picture(image).save(file := io.BytesIO(), "JPEG", quality=quality)
         return np.asarray(Image.open(file))
@@ -91,7 +91,7 @@ def measure_patch(model: jp.Classifier, recipe: Recipe, patch: jp.Patch, test: P
     }
     if recipe.size == 66 and recipe.group == "square":
         row["accuracy true box, Telea"] = accuracy(_telea(trial.patched, holes))
-        lossy = jax.device_get(jp.remove_patch(model, _as_jpeg(trial.patched[:50], 75)))
+        lossy = jax.device_get(jp.remove_patch(model, as_jpeg(trial.patched[:50], 75)))
         still = lossy.input_logits.argmax(1) == recipe.target
         row |= {"success as JPEG": still.mean(), "found as JPEG": lossy.found[still].mean()}
     scores = {"default": ours.score[won].tolist(), "published": published.score[won].tolist()}

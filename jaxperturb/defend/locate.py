@@ -5,15 +5,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxperturb.batching import take_rows
 from jaxperturb.defend.boxes import Candidate, inside, peak
 from jaxperturb.defend.seams import best_rectangle, measure_seams
-from jaxperturb.defend.texture import log_roughness, rough_region
+from jaxperturb.defend.texture import log_mixture, log_roughness, strongest_region
 from jaxperturb.ops.filters import blur, min_max_scale, resize
 
-# Each sign scores 1 here. Rough colour counts only if it also stands out from its surroundings.
-SEAM_ALARM, ROUGHNESS_ALARM, CONTRAST_ALARM = 7.0, 0.09, 0.6
-# A rectangle whose log roughness is this close to the roughest region's is that region.
+# Each sign scores 1 here. A texture counts only if it also stands out from its surroundings.
+_SEAM_ALARM, _CONTRAST_ALARM = 7.0, 0.6
+# For roughness, and for mixed hues.
+_TEXTURE_ALARMS = np.log(np.float32([0.09, 0.062]))
+_MOST_DROPS = np.float32([0.9, 0.55])
+# A rectangle whose log texture is this close to the strongest region's is that region.
 _SAME_REGION = 0.7
+
+
+def _textures(planes: Array) -> Array:
+    return jnp.stack([log_roughness(planes), log_mixture(planes)])
 
 
 def _planes(image: Array) -> Array:
@@ -21,7 +29,7 @@ def _planes(image: Array) -> Array:
 
 
 def locate(image: Array, evidence: Array) -> Candidate:
-    """The score is the stronger sign over its alarm level."""
+    """The score is the strongest sign over its alarm level."""
     size, planes = (image.shape[0], image.shape[1]), _planes(image)
     coarse = jax.nn.relu(evidence)
     cam = min_max_scale(resize(coarse, size))
@@ -32,35 +40,38 @@ def locate(image: Array, evidence: Array) -> Candidate:
         (2 * at + 1) * n // (2 * m) for at, n, m in zip(centre, size, quarter.shape, strict=True)
     )
 
-    seams, roughness = measure_seams(planes), log_roughness(planes)
+    seams, textures = measure_seams(planes), _textures(planes)
     rectangle, seam = best_rectangle(seams, seed)
-    region, level, around, marked = rough_region(roughness, cam)
-    seam /= SEAM_ALARM
-    texture = jnp.minimum(jnp.exp(level) / ROUGHNESS_ALARM, (level - around) / CONTRAST_ALARM)
-    # Where both signs show one patch, the seam has its sides to the pixel.
+    seam /= _SEAM_ALARM
+    regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MOST_DROPS, cam)
+    contrasts = (regions.level - regions.around) / _CONTRAST_ALARM
+    scores = jnp.minimum(jnp.exp(regions.level - _TEXTURE_ALARMS), contrasts)
+    # Of the signs that show a patch, the one that has its sides most exactly gives the box.
+    chosen, texture = jnp.where(scores[0] >= 1, 0, scores.argmax()), scores.max()
+    region, values = take_rows((regions, textures), chosen)
     enclosed = inside(rectangle, size)
-    is_same = jnp.where(enclosed, roughness, 0).sum() > (level - _SAME_REGION) * enclosed.sum()
-    box = jnp.where((seam >= texture) | ((seam >= 1) & is_same), rectangle, region)
+    is_same = jnp.where(enclosed, values, 0).sum() > (region.level - _SAME_REGION) * enclosed.sum()
+    box = jnp.where((seam >= texture) | ((seam >= 1) & is_same), rectangle, region.box)
 
     lines = seams.top[:-1], seams.bottom[1:], seams.left[:, :-1], seams.right[:, 1:]
     stages = {
         "grad_cam": cam,
         "seams": jnp.stack(lines).max(0).clip(0, 1),
-        "detail": min_max_scale(roughness),
-        "marked": marked,
+        "detail": min_max_scale(values),
+        "marked": region.marked,
     }
     return Candidate(box, jnp.maximum(seam, texture), stages)
 
 
 def exposure(image: Array, evidence: Array, cover: Array) -> Array:
-    """What an attacker can lower: the patch's share of Grad-CAM, its roughness and its seam.
+    """What an attacker can lower: the patch's share of Grad-CAM, its texture and its seam.
 
     `cover` is how much of each pixel the patch hides.
     """
     planes, area = _planes(image), cover.sum() + 1e-6
     cam = resize(jax.nn.relu(evidence), (cover.shape[0], cover.shape[1]))
     share = (cam * cover).sum() / (cam.sum() + 1e-6)
-    excess = jax.nn.relu(log_roughness(planes) - np.log(ROUGHNESS_ALARM / 2))
+    excess = jax.nn.relu(_textures(planes) - _TEXTURE_ALARMS[:, None, None] + np.log(2)).sum(0)
 
     rise_down, rise_right = (jnp.diff(cover, axis=axis, prepend=0, append=0) for axis in (0, 1))
     outline = [jax.nn.relu(rise) for rise in (rise_down, -rise_down, rise_right, -rise_right)]

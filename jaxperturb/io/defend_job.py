@@ -21,7 +21,7 @@ from jaxperturb.io.runner import BOX_COLUMNS, Job, Outcome
 
 _STAGES = {
     "seams": "Seams\nwhite is abrupt",
-    "detail": "Fine detail\nwhite is rough",
+    "detail": "Texture\nwhite is strong",
     "marked": "Threshold\nwhite is marked",
 }
 

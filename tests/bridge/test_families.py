@@ -1,5 +1,7 @@
 """The smallest model of every family, with random weights under which the input matters."""
 
+import re
+
 import pytest
 
 import torch_bridge as tb
@@ -33,11 +35,25 @@ FAMILIES = [
     ("ecaresnet26t", SMALL, "layer4"),
     ("test_vit", (64, 96, 1), "blocks.5.norm1"),
 ]
+# These stages repeat one block, so the rest only add compile time. `benchmarks.coverage` has all.
+STAGES_AND_BLOCKS_KEPT = {
+    "torchvision:convnext_tiny": (r"features\.[1357]", 2),
+    "torchvision:efficientnet_v2_s": (r"features\.[1-6]", 2),
+    "torchvision:maxvit_t": (r"blocks\.\d\.layers", 1),
+    "torchvision:regnet_y_400mf": (r"trunk_output\.block\d", 2),
+    "torchvision:resnext50_32x4d": (r"layer\d", 1),
+    "torchvision:swin_t": (r"features\.[1357]", 2),
+    "torchvision:wide_resnet50_2": (r"layer\d", 1),
+}
 
 
 @pytest.mark.parametrize(("name", "shape", "layer"), FAMILIES)
 def test_family(name, shape, layer):
     source = tb.load_source(name, pretrained=False, input_shape=shape, classes=7)
+    stages, kept = STAGES_AND_BLOCKS_KEPT.get(name, ("no stage", 0))
+    for path, stage in list(source.module.named_modules()):
+        if re.fullmatch(stages, path):
+            del stage[kept:]
     randomize(source)
     model = tb.convert(**vars(source))
     parity = tb.compare(source.module, model)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxperturb as jp
-from benchmarks.patch_defence import overlap
+from benchmarks.patch_defence import as_jpeg, overlap
 from jaxperturb.attack.placement import disc
 from jaxperturb.defend.boxes import inside
 from jaxperturb.defend.seams import Seams, best_rectangle
@@ -38,6 +38,12 @@ def test_other_shapes_count_by_their_bounding_box(gullible, scenes, options):
     half = 12 if "mask" in options else 12 * (np.cos(np.pi / 6) + np.sin(np.pi / 6))
     true = np.array([[32 - half, 42 - half, 32 + half, 42 + half]] * 4)
     assert overlap(np.asarray(jp.remove_patch(gullible, patched).box), true).min() > 0.75
+
+
+def test_a_patch_is_still_found_after_jpeg(gullible, scenes):
+    blotches = np.random.default_rng(0).integers(0, 2, (8, 8, 3)).repeat(3, 0).repeat(3, 1)
+    lossy = as_jpeg(np.asarray(jp.apply_patch(scenes, np.float32(blotches), CORNERS)), 75)
+    assert overlap(np.asarray(jp.remove_patch(gullible, lossy).box), BOXES).min() > 0.6
 
 
 def test_clean_flat_and_harmless_images_come_back_bit_for_bit(gullible, scenes):
