@@ -50,9 +50,9 @@ def _only(method: str, text: str) -> Any:
     return typer.Option(help=text, rich_help_panel=f"Only --method {method}")
 
 
-def _mask_init(text: str) -> Any:
-    if text.lower().endswith(".npy"):
-        return np.load(Path(text), allow_pickle=False)
+def _mask_init(text: str | float) -> Any:
+    if str(text).lower().endswith(".npy"):
+        return np.load(Path(str(text)), allow_pickle=False)
     try:
         return float(text)
     except ValueError:
@@ -123,6 +123,7 @@ def explain(
     maximize_label: Annotated[
         bool | None, _only("pixel-mask", "Aim for probability 1, or for the image's own.")
     ] = None,
+    gradient_blur: Annotated[float | None, _only("pixel-mask", "σ, in pixels.")] = None,
     tv_beta: Annotated[float | None, _only("meaningful", "The exponent of TV.")] = None,
     noise_std: Annotated[float | None, _only("meaningful", "Noise after normalisation.")] = None,
     mask_size: Annotated[int | None, _only("meaningful", "The mask's side.")] = None,

@@ -53,7 +53,7 @@ def presets(size: Sequence[int]) -> Presets:
     scale = min(size[:2]) / 224
     spacing = min(max(1, round(7 * scale)), 24)
     default = _PUBLISHED | {
-        "smooth": 0.09,
+        "smooth": 0.04,
         "area": (0.05, 0.2),
         "steps": 50,
         "lr": 0.16,

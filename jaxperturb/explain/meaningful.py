@@ -61,15 +61,19 @@ def presets(size: Sequence[int]) -> Presets:
     """The settings for images of this (H, W)."""
     scale = min(size[:2]) / 224
     default = _AUTHORS | {
-        "steps": 100,
+        "steps": 60,
+        "mask_init": 0.5,
+        "game": "preservation",
         "objective": "log",
+        "lr": 0.15,
         "beta2": 0.9,
-        "l1": 2.0,
-        "tv": 15.0,
+        "decay": 1.0,
+        "l1": 3.0,
+        "tv": 150.0,
         "noise_std": 0.1,
-        "mask_size": min(28, *size[:2]),
+        "mask_size": min(56, *size[:2]),
         "blur_sigma": 10 * scale,
-        "mask_blur": 5 * scale,
+        "mask_blur": 2 * scale,
         "jitter": round(4 * scale),
     }
     return {"default": default, "published": _PUBLISHED, "authors": _AUTHORS}
@@ -205,7 +209,7 @@ def meaningful_perturbation(
     progress: Progress | None = None,
     chunk_size: int | None = None,
 ) -> Explanation:
-    """Find the smallest smooth region whose removal loses the class, or whose presence holds it.
+    """Find the smallest smooth region whose presence holds the class, or whose removal loses it.
 
     Settings left at None come from `preset`: "default", "published" or "authors". The arguments
     that are not listed are those of `optimize`.

@@ -6,16 +6,17 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxperturb import losses
 from jaxperturb.batching import Progress
-from jaxperturb.checks import check_choice, check_images
+from jaxperturb.checks import check_choice, check_images, check_number
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
-from jaxperturb.ops.filters import blend
+from jaxperturb.ops.filters import blend, gaussian_blur
 from jaxperturb.ops.kinks import absolute, clamp
 from jaxperturb.ops.noise import normal, uniform
 from jaxperturb.presets import Presets, resolve
@@ -36,24 +37,27 @@ _PUBLISHED = {
     "obfuscation": "uniform",
     "maximize_label": True,
     "game": "preservation",
+    "gradient_blur": 0.0,
     "jitter": 0,
 }
+# The published objective, on a schedule that reaches its loss in an eighth of the passes.
+_QUICK = _PUBLISHED | {"steps": 600, "noise_samples": 1, "lr": 0.2, "beta2": 0.9, "decay": 1.0}
 
 
 def presets(size: Sequence[int]) -> Presets:
     """The settings for images of this (H, W)."""
     scale = min(size[:2]) / 224
-    default = _PUBLISHED | {
-        "steps": 100,
-        "noise_samples": 2,
+    default = _QUICK | {
+        "steps": 64,
+        "mask_init": 0.5,
         "objective": "log",
-        "lr": 0.05,
-        "beta2": 0.9,
-        "l1": 4.0,
-        "tv": 100 * scale**2,  # the same shape has steps of 1 / scale between pixels
+        "lr": 0.1,
+        "l1": 12.0,
+        "tv": 400 * scale**2,  # the same shape has steps of 1 / scale between pixels
+        "gradient_blur": 3 * scale,
         "jitter": round(4 * scale),
     }
-    return {"default": default, "published": _PUBLISHED}
+    return {"default": default, "published": _PUBLISHED, "quick": _QUICK}
 
 
 class Noise(NamedTuple):
@@ -78,10 +82,12 @@ class PixelMask(MaskMethod):
     tv: float = 0.0
     obfuscation: Obfuscation = static(default="uniform")
     maximize_label: bool = static(default=True)
+    gradient_blur: float = static(default=0.0)
 
     def check(self) -> None:
         super().check()
         check_choice("obfuscation", self.obfuscation, get_args(Obfuscation))
+        check_number("gradient_blur", self.gradient_blur, 0, 200)
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         return image_shape[:2]
@@ -127,6 +133,14 @@ class PixelMask(MaskMethod):
         l1, tv = losses.l1(self.marked(params)), losses.squared_total_variation(params)
         return self.l1 * l1 + self.tv * tv, {"l1": l1, "tv": tv}
 
+    def optimizer(self) -> optax.GradientTransformation:
+        adam = super().optimizer()
+
+        def update(gradient: Any, state: Any, params: Any = None) -> Any:
+            return adam.update(gaussian_blur(gradient, self.gradient_blur), state, params)
+
+        return optax.GradientTransformation(adam.init, update)
+
     def finish(self, params: Array, task: Task) -> dict[str, Array]:
         return {
             "mask": params,
@@ -154,6 +168,7 @@ def pixel_mask(
     maximize_label: bool | None = None,
     game: Game | None = None,
     objective: Objective | None = None,
+    gradient_blur: float | None = None,
     jitter: int | None = None,
     ids: Any = None,
     progress: Progress | None = None,
@@ -161,8 +176,8 @@ def pixel_mask(
 ) -> Explanation:
     """Find the fewest pixels that hold the class when all others turn to noise.
 
-    Settings left at None come from `preset`: "default" or "published". The arguments that are not
-    listed are those of `optimize`.
+    Settings left at None come from `preset`: "default", "published" or "quick". The arguments
+    that are not listed are those of `optimize`.
 
     Args:
         noise_samples: The fills that each step averages over.
@@ -176,6 +191,8 @@ def pixel_mask(
         game: "preservation", or "deletion" for the fewest pixels whose removal loses the class.
         objective: "probability" as published, or "log", which still has a gradient where the
             model is sure.
+        gradient_blur: σ of a blur on the gradient, in pixels. Without it, Adam makes a whole step
+            of each pixel's noise.
         jitter: The image moves under the mask by up to this many pixels.
     """
     images = check_images(images, model.input_shape)
@@ -194,6 +211,7 @@ def pixel_mask(
         maximize_label=maximize_label,
         game=game,
         objective=objective,
+        gradient_blur=gradient_blur,
         jitter=jitter,
     )
     options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}

@@ -19,7 +19,7 @@ DRIVERS = [jp.pixel_mask, jp.meaningful_perturbation]
         jp.PixelMask(),
         jp.PixelMask(obfuscation="gaussian", maximize_label=False, l1=0.01, tv=1.0, jitter=3),
         jp.PixelMask(obfuscation="zeros", game="deletion", l1=0.01),
-        jp.PixelMask(objective="log", beta2=0.9, tv=5.0),
+        jp.PixelMask(objective="log", beta2=0.9, decay=0.8, tv=5.0, gradient_blur=1.5),
         jp.PixelMask(objective="log", maximize_label=False),
         jp.PixelMask(objective="log", game="deletion"),
         jp.MeaningfulPerturbation(mask_size=6),

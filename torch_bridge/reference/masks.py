@@ -30,6 +30,7 @@ def _descend(
     lr: float,
     beta2: float,
     decay: float,
+    gradient_blur: float = 0,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Move `mask` in place. Returns the history and the last gradient."""
     optimizer = torch.optim.Adam([mask], lr=lr, betas=(0.9, beta2))
@@ -39,6 +40,7 @@ def _descend(
         terms = terms_at(step)
         optimizer.zero_grad()
         terms["loss"].sum().backward()
+        mask.grad = _blur(mask.grad[:, None], gradient_blur)[:, 0]  # type: ignore[index]
         optimizer.step()
         schedule.step()
         with torch.no_grad():
@@ -89,6 +91,7 @@ def pixel_mask(
     obfuscation: str = "uniform",
     mask_init: float | Tensor = 1.0,
     maximize_label: bool = True,
+    gradient_blur: float = 0,
     game: str = "preservation",
     objective: str = "probability",
     jitter: int = 0,
@@ -136,7 +139,7 @@ def pixel_mask(
             "tv": roughness,
         }
 
-    history, gradient = _descend(mask, terms_at, steps, lr, beta2, decay)
+    history, gradient = _descend(mask, terms_at, steps, lr, beta2, decay, gradient_blur)
     final = mask.detach()
     return MaskResult(final, final if game == "preservation" else 1 - final, history, gradient)
 
