@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from jaxperturb.checks import some
+from torch_bridge import inert_pickle
 
 # Where training scripts put the state dict, and what wrappers put before its keys.
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
@@ -30,12 +31,22 @@ def is_torchscript(path: Path) -> bool:
     return archive_holds(path, "/constants.pkl")
 
 
-def read_checkpoint(path: Path, *, trust_code: bool = False) -> Any:
+def _read_inertly(path: Path) -> Any:
+    try:
+        return torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError:  # so PyTorch itself sees a pickle, not TorchScript to run
+        return torch.load(path, "cpu", pickle_module=inert_pickle, weights_only=False)
+
+
+def read_checkpoint(path: Path, *, trust_code: bool = False, inert: bool = False) -> Any:
+    """With `inert`, objects that are not tensors or plain data come back as empty stand-ins."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
+        if inert and zipfile.is_zipfile(path):
+            return _read_inertly(path)
         # Training scripts often save their arguments, which are plain data.
         with torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, map_location="cpu", weights_only=not trust_code)

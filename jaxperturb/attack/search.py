@@ -175,9 +175,10 @@ class Attacker:
         progress: Progress | None = None,
     ) -> None:
         """Improve these `rows` of `found` in place. With early exit only survivors go on."""
-        tasks, count = replace(self.tasks, data={"eps": eps}), len(self.ids)
+        count = len(self.ids)
         rows = rows[eps[rows] > 0]
-        for number, method in enumerate(attempts):
+        for number, attempt in enumerate(attempts):
+            method, tasks = attempt.hand_over(replace(self.tasks, data={"eps": eps}))
             if not len(rows):
                 break
             key, left = jax.random.fold_in(self.key, number), len(rows)
@@ -225,6 +226,7 @@ def _traced_attack(
     samples: int,
 ) -> Found:
     """All images as one batch, in the caller's program."""
+    attempts, tasks = [a.hand_over(tasks)[0] for a in attempts], attempts[0].hand_over(tasks)[1]
 
     def attempt(found: Found, numbered: tuple[Array, AttackMethod]) -> tuple[Found, None]:
         own_key, method = jax.random.fold_in(key, numbered[0]), numbered[1]
@@ -290,8 +292,6 @@ def attack_with(
     if method.quantize and not (fits := is_8_bit(pixels)).all():
         raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
     tasks = make_tasks(model, pixels, classes, key, ids)
-    attempts = [strongly_typed(attempt.hand_over(tasks)[0]) for attempt in attempts]
-    _, tasks = method.hand_over(tasks)
     attacker = Attacker(model, tasks, key, ids, samples, chunk_size)
     won = map_chunks(
         _already_won, attempts[0], (tasks.logits, tasks.target), attacker.capacity, size=1024

@@ -84,7 +84,7 @@ class Method:
     def hand_over(self, tasks: Task) -> tuple[Self, Task]:
         """Move the settings that differ among a batch's images into its tasks."""
         own: Any = self._varying(len(tasks.target))
-        return replace(self, **dict.fromkeys(own, 0.0)), replace(tasks, own=own or None)  # type: ignore[type-var]
+        return replace(self, **dict.fromkeys(own, np.float32(0))), replace(tasks, own=own or None)  # type: ignore[type-var]
 
     def of(self, task: Task) -> Self:
         """The method with one image's own settings."""

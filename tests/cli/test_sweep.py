@@ -36,6 +36,13 @@ def test_explain_adds_scores_to_its_rows(cli, photo, table, model, model_file, t
     assert [row["pointing"] for row in rows] == ["1.0", ""]
 
 
+def test_explain_runs_extremal_perturbations_with_several_areas(cli, photo, model_file):
+    options = "--method", "extremal", "--area", "0.1,0.5", "--out", "run"
+    cli("explain", photo("a.png"), "--model", model_file, *options)
+    small, large = np.load("run/arrays/1-a.npz")["mask"]
+    assert small.mean() + 0.2 < large.mean()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -1,7 +1,6 @@
 """Finding a published inpainting network in the files that users have."""
 
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import yaml
 from torch import nn
 
 from jaxperturb.checks import some
-from torch_bridge import inert_pickle
 from torch_bridge.checkpoints import is_torchscript, load_state, read_checkpoint, state_dict_of
 from torch_bridge.inpainters.deepfill import DeepFill
 from torch_bridge.inpainters.lama import LaMa
@@ -36,10 +34,8 @@ def _find_checkpoint(folder: Path) -> Path:
 def _read_state(path: Path, trust_code: bool) -> State:
     if trust_code and is_torchscript(path):
         return torch.jit.load(path, map_location="cpu").state_dict()
-    if path.suffix.lower() == ".ckpt" and zipfile.is_zipfile(path) and not is_torchscript(path):
-        checkpoint = torch.load(path, "cpu", pickle_module=inert_pickle, weights_only=False)
-        return state_dict_of(checkpoint, path)
-    return state_dict_of(read_checkpoint(path, trust_code=trust_code), path)
+    is_lightning = path.suffix.lower() == ".ckpt"
+    return state_dict_of(read_checkpoint(path, trust_code=trust_code, inert=is_lightning), path)
 
 
 def _generator(state: State, path: Path) -> State:
