@@ -38,7 +38,7 @@ LONG_JOB = 8
 class _FrozenForm(NamedTuple):
     model: "Classifier"
     source: list[Any]
-    long_job: bool
+    job: dict[str, bool]
 
 
 @dataclass(frozen=True)
@@ -264,34 +264,35 @@ class Classifier:
             map_chunks(predict_chunk, shared, rows, self.capacity(pixels.shape[1:]))
         )
 
-    def frozen(self, *, long_job: bool = True, layers: Sequence[str] = ()) -> "Classifier":
+    def frozen(
+        self, *, long_job: bool = True, alone: bool = False, layers: Sequence[str] = ()
+    ) -> "Classifier":
         """The fast form, which drivers use by themselves. Its weights must be concrete.
 
         It has the same logits and input gradients, but no weight gradients or forward mode.
 
         Args:
             long_job: Take kernels that are faster but compile more slowly.
+            alone: Take the kernels for one image at a time.
             layers: Names that must remain, even if that keeps a BatchNorm from being folded.
         """
-        leaves = jax.tree.leaves(self.weights)
+        leaves, job = jax.tree.leaves(self.weights), {"long_job": long_job, "alone": alone}
         if is_traced(leaves):
             raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
         if hasattr(self.function, "freeze"):  # it runs other Classifiers, which are its weights
-            return self._derived(self.function, self.function.freeze(self.weights, long_job))
+            return self._derived(self.function, self.function.freeze(self.weights, **job))
         if not isinstance(self.function, Graph):
             return self._derived(self.function, jax.device_put(self.weights, device_of(leaves)))
         for known in self._frozen_forms:
             same_weights = list(map(id, known.source)) == list(map(id, leaves))
             has_layers = {layer.name for layer in known.model.layers()}.issuperset(layers)
-            if same_weights and has_layers and known.long_job == long_job:
+            if same_weights and has_layers and known.job == job:
                 return known.model
         with jax.ensure_compile_time_eval():
-            parts = freeze(
-                self.function, self.weights, device_of(leaves), long_job=long_job, layers=layers
-            )
+            parts = freeze(self.function, self.weights, device_of(leaves), layers=layers, **job)
         form = self._derived(*parts)
         # A form can be several times the model's size, so only the latest few are kept.
-        self._frozen_forms = [*self._frozen_forms[-2:], _FrozenForm(form, leaves, long_job)]
+        self._frozen_forms = [*self._frozen_forms[-2:], _FrozenForm(form, leaves, job)]
         return form
 
     def _derived(self, function: Callable[..., Array], weights: Any) -> "Classifier":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -36,9 +36,9 @@ class _Defended:
         logits = restore(parts.model, parts.network, images, seen, keys)[1]
         return logits, seen.logits, jax.vmap(exposure)(images, seen.evidence, covers)
 
-    def freeze(self, parts: _Parts, long_job: bool) -> _Parts:
-        model = parts.model.frozen(long_job=long_job, layers=[parts.guard.layer])
-        return _Parts(parts.guard, model, parts.network and parts.network.frozen(long_job=long_job))
+    def freeze(self, parts: _Parts, **job: Any) -> _Parts:
+        model = parts.model.frozen(layers=[parts.guard.layer], **job)
+        return _Parts(parts.guard, model, parts.network and parts.network.frozen(**job))
 
     def capacity(self, parts: _Parts, image_shape: Sequence[int], copies: int) -> Capacity:
         """The model runs up to three times, and an inpainter needs more memory than it."""

@@ -88,7 +88,8 @@ def run(
     method, tasks = method.hand_over(make_tasks(model, pixels, targets, key, ids, data))
 
     schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
-    frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB)
+    alone = schedule.chunk * schedule.group == 1
+    frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB, alone=alone)
     method = strongly_typed(method)
     chunks, done, compiled = [], 0, Programs()
     with ThreadPoolExecutor(schedule.capacity.lanes) as pool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,7 +42,7 @@ def _pool_before_relu(rewrite: Rewrite) -> None:
             rewrite.nodes[pool.name] = Node(pool.name, "relu", (early.name,), pool.shape)
 
 
-def _freeze_products(rewrite: Rewrite, long_job: bool) -> None:
+def _freeze_products(rewrite: Rewrite, **job: Any) -> None:
     for node in rewrite.matching("conv", "conv_transpose", "linear"):
         x, weight_name, *bias = node.inputs
         is_transpose, op = node.op == "conv_transpose", node.op.removesuffix("_transpose")
@@ -54,7 +55,7 @@ def _freeze_products(rewrite: Rewrite, long_job: bool) -> None:
             geometry = settings["window"], settings["groups"], (shape[0], shape[1])
         else:
             weight, geometry = weight[None, None], (Window((1, 1)), 1, (1, prod(shape[:-1])))
-        plan, forward, backward = plan_conv(weight, *geometry, long_job=long_job)
+        plan, forward, backward = plan_conv(weight, *geometry, **job)
         if is_transpose:
             plan, forward, backward = plan.transposed(), backward, forward
         inputs = (x, *rewrite.store(node, forward=forward, backward=backward), *bias)
@@ -78,6 +79,7 @@ def freeze(
     device: jax.Device,
     *,
     long_job: bool,
+    alone: bool = False,
     layers: Collection[str] = (),
 ) -> tuple[Graph, dict[str, Array]]:
     """Fold BatchNorm and, on a CPU, choose tuned kernels. No layer in `layers` is lost."""
@@ -89,7 +91,7 @@ def freeze(
     rewrite.prune()
     if device.platform == "cpu":
         use_planar_kernels(rewrite)
-        _freeze_products(rewrite, long_job)
+        _freeze_products(rewrite, long_job=long_job, images=1 if alone else 4)
         _use_lean_forms(rewrite)
     rewrite.prune()
     kept = tuple(

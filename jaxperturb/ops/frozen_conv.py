@@ -129,10 +129,10 @@ def choose_plan(
 
 
 def plan_conv(
-    weight: np.ndarray, window: Window, groups: int, input_size: Pair, *, long_job: bool
+    weight: np.ndarray, window: Window, groups: int, input_size: Pair, **job: Any
 ) -> tuple[ConvPlan, np.ndarray, np.ndarray]:
     """Choose the kernels, and return them with the weights that each one takes."""
-    plan = choose_plan(weight.shape, window, groups, input_size, long_job=long_job)
+    plan = choose_plan(weight.shape, window, groups, input_size, **job)
     return plan, plan.forward.prepare(weight), plan.backward.prepare(weight)
 
 

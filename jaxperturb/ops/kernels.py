@@ -5,6 +5,7 @@ first once, in NumPy, if the weights are frozen, and otherwise in JAX on every s
 """
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -154,9 +155,11 @@ def choose_kernel(
     if long_job and dense and window.size in ((3, 3), (5, 5)) and min(output_size) >= least_side:
         # The transforms cost by the channel, and the products that they save by the pair.
         wide = inputs * outputs >= (24 if images < 32 else 16) * (inputs + outputs)
-        if wide or (groups > 1 and (pixels > 256 or min(inputs, outputs) >= 32)):
-            rows, columns = winograd.tile_counts(window, output_size)
-            return Winograd(window, groups, weights_first=heavy and images * rows * columns <= 36)
+        pays = wide or (groups > 1 and (pixels > 256 or min(inputs, outputs) >= 32))
+        tiles = images * prod(winograd.tile_counts(window, output_size))
+        # For a few tiles, reading four times the weights costs more than the products save.
+        if pays and not (heavy and tiles <= 4):
+            return Winograd(window, groups, weights_first=heavy and tiles <= 36)
     # XLA's convolution is twenty times slower where the window is larger than the input.
     overhangs = window.size[0] > input_size[0] or window.size[1] > input_size[1]
     if groups > 1 or (overhangs and not heavy):
