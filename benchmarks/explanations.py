@@ -35,7 +35,14 @@ def interval(values: np.ndarray, sign: str = "") -> str:
     """The mean, and half of its 95% t interval."""
     values = values[~np.isnan(values)]
     half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return f"{values.mean():{sign}.2f} ± {half:.2f}"
+    return f"{values.mean():{sign}.3f} ± {half:.3f}"
+
+
+def median_interval(values: np.ndarray) -> str:
+    """The median, and the order statistics that enclose it with at least 95%."""
+    ordered = np.sort(values[~np.isnan(values)])
+    outside = max(0, int(stats.binom.ppf(0.025, len(ordered), 0.5)) - 1)
+    return f"{np.median(ordered):.3g} ({ordered[outside]:.3g} to {ordered[-1 - outside]:.3g})"
 
 
 def print_table(header: list[str], rows: list[list[Any]]) -> None:
@@ -93,7 +100,7 @@ class Study:
     def mosaic_pointing(self, name: str) -> np.ndarray:
         images, targets, boxes = mosaics(self.test)
         maps = maps_of(name, self.model, images, targets, self.out / "mosaics")["saliency"]
-        return np.asarray(jax.vmap(pointing, (0, 0, None))(maps, boxes, 0))
+        return np.asarray(jax.vmap(pointing, (0, 0, None))(*jax.device_put((maps, boxes)), 0))
 
     def likeness_to_random_weights(self, results: Results) -> dict[str, np.ndarray]:
         """The rank correlation of each map with the one from random weights (Adebayo et al.)."""
@@ -115,8 +122,18 @@ class Study:
 
 def report(study: Study, results: Results) -> None:
     keys = [key for key in results["centre"] if key not in ("saliency", "seconds")]
+
+    def summary(key: str, values: np.ndarray) -> str:
+        """Conciseness divides by p, so a few unsure photographs would swamp its mean."""
+        return median_interval(values) if key == "conciseness" else interval(values)
+
     rows = [
-        [name, len(r["seconds"]), f"{np.median(r['seconds']):.2g}", *(interval(r[k]) for k in keys)]
+        [
+            name,
+            len(r["seconds"]),
+            f"{np.median(r['seconds']):.3g}",
+            *(summary(k, r[k]) for k in keys),
+        ]
         for name, r in results.items()
     ]
     print_table(["method", "photographs", "seconds", *keys], rows)

@@ -15,7 +15,8 @@ from jaxperturb.attack.placement import (
     paste,
 )
 from jaxperturb.batching import map_chunks
-from jaxperturb.checks import check_ids, check_images, check_key, check_per_image
+from jaxperturb.checks import check_ids, check_images, check_key
+from jaxperturb.classes import check_classes
 from jaxperturb.classifier import Classifier
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
@@ -72,7 +73,8 @@ def try_patch(
     """
     pixels = check_images(images, model.input_shape)
     count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
-    targets = check_per_image("The patch's target", patch.target, count)
+    classes = model.class_count(pixels.shape[1:]), model.class_names
+    targets = check_classes("the patch's target", patch.target, count, *classes)
     sides = patch.mask.shape[0], patch.mask.shape[1]
     if patch.pixels.shape[-1] != pixels.shape[-1] or np.greater(sides, pixels.shape[1:3]).any():
         raise ValueError(

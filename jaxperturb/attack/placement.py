@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxperturb.checks import as_pixels, check_number
 from jaxperturb.ops.filters import blend
+from jaxperturb.ops.kinks import clamp
 from jaxperturb.ops.windows import Pair
 
 
@@ -143,7 +144,7 @@ def _per_image(name: str, values: Any, count: int, shape: tuple[int, ...]) -> An
 
 @jax.jit
 def _paste_all(images: Array, patches: Array, masks: Array, placements: Placement) -> Array:
-    return jnp.clip(jax.vmap(paste)(images, patches, masks, placements), 0, 1)
+    return clamp(jax.vmap(paste)(images, patches, masks, placements))
 
 
 def apply_patch(

@@ -14,8 +14,8 @@ from jaxperturb.ops.filters import blur, min_max_scale, resize
 # Each sign scores 1 here. A texture counts only if it also stands out from its surroundings.
 _SEAM_ALARM, _CONTRAST_ALARM = 7.0, 0.6
 # For roughness, and for mixed hues.
-_TEXTURE_ALARMS = np.log(np.float32([0.09, 0.062]))
-_MOST_DROPS = np.float32([0.9, 0.55])
+_TEXTURE_ALARMS = np.log(np.array([0.09, 0.062], np.float32))
+_MOST_DROPS = np.array([0.9, 0.55], np.float32)
 # A rectangle whose log texture is this close to the strongest region's is that region.
 _SAME_REGION = 0.7
 

@@ -23,7 +23,7 @@ from jaxperturb.checks import (
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import run
-from jaxperturb.engine.method import Method, Task, Terms
+from jaxperturb.engine.method import Method, State, Task, Terms
 from jaxperturb.explain.explanation import Explanation, make_explanation
 from jaxperturb.explain.smooth_max import Lattice, area_error
 from jaxperturb.ops.filters import blur_on_black, min_max_scale, repeat
@@ -114,6 +114,9 @@ class ExtremalPerturbation(Method):
 
     def lattice(self, task: Task) -> Lattice:
         return Lattice((task.image.shape[0], task.image.shape[1]), self.spacing, self.mask_sigma)
+
+    def init(self, *arguments: Any, area: Any = 0.1, **keywords: Any) -> State:
+        return super().init(*arguments, **keywords | {"data": {"area": area}})
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         sigmas = np.linspace(self.blur_sigma, 0, _LEVELS)

@@ -39,7 +39,7 @@ def test_scaling_is_bilinear_and_keeps_the_corner(images):
 
 def test_the_gradient_reaches_only_what_the_mask_shows(images):
     mask = disc((5, 7))
-    gradient = jax.grad(lambda p: jp.apply_patch(images, p, (2, 2), mask=mask).sum())(PATCH)
+    gradient = jax.grad(lambda p: jp.apply_patch(images, p, (2, 2), mask=mask).sum())(PATCH.round())
     assert_close(gradient, np.broadcast_to(5 * np.asarray(mask)[..., None], PATCH.shape))
     assert mask[0, 0] == 0 and mask[2, 0] == mask[0, 3] == 1
 

@@ -56,6 +56,7 @@ def test_each_image_can_have_its_own_patch(cli, photo, table, model_file):
         (("--target", 1), "needs images to train on"),
         (("--patch", "a.png", "--steps", 3), "finished patch"),
         (("--patch", "a.png"), "which class"),
+        (("--patch", "a.png", "--target", 10), "out of range"),
     ],
 )
 def test_bad_options_are_named(cli, photo, model_file, options, message):

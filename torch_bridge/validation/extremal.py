@@ -23,7 +23,7 @@ _AREA = 0.2
 @partial(jax.jit, static_argnames="steps")
 def _record(method: ExtremalPerturbation, model: Classifier, images: Any, steps: int) -> Any:
     def one_image(image: jax.Array, key: jax.Array) -> Any:
-        state = method.init(model, image, data={"area": _AREA})
+        state = method.init(model, image, area=_AREA)
         # A random start has no ties, whose order in a sort is not defined.
         start = jax.random.uniform(key, state.params.cells.shape, minval=0.3, maxval=0.9)
         state = replace(state, params=state.params._replace(cells=start))
