@@ -4,7 +4,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test test-slow lint benchmark
 
 install: $(VENV)/.installed
 
@@ -18,7 +18,10 @@ demo: install
 	$(BIN)/jaxperturb demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 2
+	$(BIN)/pytest -q --numprocesses 2 -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -q --numprocesses 2 -m slow
 
 lint: install
 	$(BIN)/ruff check .

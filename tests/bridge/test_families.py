@@ -45,9 +45,13 @@ STAGES_AND_BLOCKS_KEPT = {
     "torchvision:swin_t": (r"features\.[1357]", 2),
     "torchvision:wide_resnet50_2": (r"layer\d", 1),
 }
+SLOW = ("densenet121", "efficientnet_v2_s", "googlenet", "inception_v3", "maxvit_t")
 
 
-@pytest.mark.parametrize(("name", "shape", "layer"), FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "shape", "layer"),
+    [pytest.param(*f, marks=[pytest.mark.slow] * f[0].endswith(SLOW)) for f in FAMILIES],
+)
 def test_family(name, shape, layer):
     source = tb.load_source(name, pretrained=False, input_shape=shape, classes=7)
     stages, kept = STAGES_AND_BLOCKS_KEPT.get(name, ("no stage", 0))

@@ -13,7 +13,10 @@ from tests.helpers import assert_close, channels_last, jax_pass, relative_error,
 from torch_bridge.reference import Normalized
 
 
-@pytest.fixture(scope="module", params=["resnet18.a1_in1k", "resnet50.a1_in1k"])
+@pytest.fixture(
+    scope="module",
+    params=["resnet18.a1_in1k", pytest.param("resnet50.a1_in1k", marks=pytest.mark.slow)],
+)
 def pretrained(request):
     source = tb.load_source(request.param)
     return request.param, source.module.requires_grad_(False), tb.convert(**vars(source))

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import timm
 import torch
 
@@ -40,6 +41,7 @@ def test_a_true_model_passes_every_check(cli, photo):
     assert "MISMATCH" not in output
 
 
+@pytest.mark.slow
 def test_a_faulty_method_fails_with_its_row(cli, monkeypatch):
     monkeypatch.setattr("jaxperturb.losses.squared_total_variation", lambda mask: mask.var())
     output = cli("validate", *TINY, "--input-shape", "21x24", code=1)

@@ -99,6 +99,7 @@ def test_the_defended_model_has_the_defences_logits_and_the_fills_gradient(gulli
     assert_close(*gradients(images))
 
 
+@pytest.mark.slow
 def test_stealth_lowers_the_score_that_the_defence_gives_a_patch(gullible, scenes):
     def score(stealth):
         patch = jp.train_patch(jp.defended(gullible), scenes, 1, size=24, steps=40, stealth=stealth)
