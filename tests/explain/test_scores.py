@@ -18,7 +18,7 @@ def test_the_curves_follow_their_definitions(model, images):
     scores = jp.score_maps(model, images, maps, targets, steps=steps)
     blurred = np.stack([cv2.GaussianBlur(image, (11, 11), 5) for image in images])
     for step in range(steps + 1):
-        cuts = [np.sort(np.append(m, -np.inf))[::-1][step * 120] for m in maps]
+        cuts = [np.sort(np.append(m, np.float32(-np.inf)))[::-1][step * 120] for m in maps]
         top = (maps > np.reshape(cuts, (5, 1, 1)))[..., None]
         inserted, deleted = np.where(top, images, blurred), np.where(top, model.mean, images)
         assert_close(scores.insertion_curve[:, step], probabilities(model, inserted, targets))
