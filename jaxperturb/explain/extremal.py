@@ -116,7 +116,8 @@ class ExtremalPerturbation(Method):
         return Lattice((task.image.shape[0], task.image.shape[1]), self.spacing, self.mask_sigma)
 
     def init(self, *arguments: Any, area: Any = 0.1, **keywords: Any) -> State:
-        return super().init(*arguments, **keywords | {"data": {"area": area}})
+        keywords["data"] = {"area": area}
+        return super().init(*arguments, **keywords)
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         sigmas = np.linspace(self.blur_sigma, 0, _LEVELS)
