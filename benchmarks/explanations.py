@@ -6,6 +6,7 @@ on where it stopped, and a larger --slow computes only what lacks.
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,7 @@ class Study:
     def mosaic_pointing(self, name: str) -> np.ndarray:
         images, targets, boxes = mosaics(self.test)
         maps = maps_of(name, self.model, images, targets, self.out / "mosaics")["saliency"]
-        return np.asarray(jax.vmap(pointing, (0, 0, None))(*jax.device_put((maps, boxes)), 0))
+        return np.asarray(jax.vmap(partial(pointing, tolerance=0))(maps, boxes))
 
     def likeness_to_random_weights(self, results: Results) -> dict[str, np.ndarray]:
         """The rank correlation of each map with the one from random weights (Adebayo et al.)."""
