@@ -101,7 +101,9 @@ class Study:
     def mosaic_pointing(self, name: str) -> np.ndarray:
         images, targets, boxes = mosaics(self.test)
         maps = maps_of(name, self.model, images, targets, self.out / "mosaics")["saliency"]
-        return np.asarray(jax.vmap(partial(pointing, tolerance=0))(maps, boxes))
+        return np.asarray(
+            jax.vmap(partial(pointing, tolerance=0))(jax.device_put(maps), jax.device_put(boxes))
+        )
 
     def likeness_to_random_weights(self, results: Results) -> dict[str, np.ndarray]:
         """The rank correlation of each map with the one from random weights (Adebayo et al.)."""
