@@ -76,6 +76,11 @@ def is_8_bit(pixels: np.ndarray) -> np.ndarray:
     return np.abs(levels - np.rint(levels)).max(1) < 1e-4
 
 
+def round_to_8_bit(pixels: np.ndarray) -> np.ndarray:
+    """In NumPy, so that the bits are those that a file gives, whatever XLA makes of `/`."""
+    return np.rint(pixels * 255) / np.float32(255)
+
+
 def as_pixels(images: Any) -> jax.Array:
     """Floats, from floats or uint8 that may be traced."""
     images = jax.numpy.asarray(images)

@@ -30,6 +30,7 @@ from jaxperturb.checks import (
     check_images,
     check_number,
     is_8_bit,
+    round_to_8_bit,
 )
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_SAMPLES, run
@@ -223,8 +224,7 @@ def train_patch(
     found = jax.device_get(run(model, method, pixels, target, key=key, ids=ids, **options))
     if not np.isfinite(found.params).all():
         raise FloatingPointError("The model's gradient is NaN or infinite under the patch.")
-    # In NumPy, so that the bits are those that a file gives.
-    levels = np.rint(found.params * np.asarray(mask)[..., None] * 255) / np.float32(255)
+    levels: Any = round_to_8_bit(found.params * np.asarray(mask)[..., None])
     rows = levels, found.targets, found.history
     is_one = corners is None and not np.ndim(target)
     levels, targets, history = take_rows(rows, 0) if is_one else rows

@@ -15,7 +15,7 @@ from jaxperturb.attack.placement import (
     paste,
 )
 from jaxperturb.batching import map_chunks
-from jaxperturb.checks import check_ids, check_images, check_key
+from jaxperturb.checks import check_ids, check_images, check_key, round_to_8_bit
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import Classifier
 from jaxperturb.ops.noise import sample_keys
@@ -85,7 +85,7 @@ def try_patch(
     patches = np.broadcast_to(patch.pixels, (count, *patch.pixels.shape[-3:]))
     shared, rows = (patch.mask, moves, key), (pixels, patches, corners, ids)
     patched, box = map_chunks(_place_chunk, shared, rows, model.capacity(pixels.shape[1:]))
-    patched = np.rint(patched.clip(0, 1) * 255) / np.float32(255)
+    patched = round_to_8_bit(patched.clip(0, 1))
     logits = np.asarray(model(patched, key=key, ids=ids))
     predictions = logits.argmax(1).astype(np.int32)
     fields: tuple[Any, ...] = patched, box, logits, predictions, predictions == targets

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxperturb.attack.method import LOSSES, AttackMethod, Record
-from jaxperturb.attack.norms import LEVELS
 from jaxperturb.batching import Programs, Progress, choose_chunk_size, map_chunks, take_rows
 from jaxperturb.checks import (
     as_pixels,
@@ -22,6 +21,7 @@ from jaxperturb.checks import (
     check_per_image,
     is_8_bit,
     is_traced,
+    round_to_8_bit,
 )
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier, predict_chunk
@@ -184,8 +184,8 @@ class Attacker:
             key, left = jax.random.fold_in(self.key, number), len(rows)
             steps = min(MAX_STEPS, int(method.steps) * (len(attempts) - number))
             for done, record in self.queue.run(method, tasks, key, self.ids, rows, steps):
-                if method.quantize:  # the same bits as a file gives, whatever XLA made of `/`
-                    record = record._replace(best=np.rint(record.best * LEVELS) / LEVELS)
+                if method.quantize:
+                    record = record._replace(best=round_to_8_bit(record.best))
                 logits = self.logits(record.best, done)
                 merged = take_rows(found, done).merged(record, logits, tasks.target[done], method)
                 for whole, part in zip(found, merged, strict=True):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxperturb.batching import Progress, take_rows
-from jaxperturb.checks import is_8_bit
+from jaxperturb.checks import is_8_bit, round_to_8_bit
 from jaxperturb.classes import class_name, short_name
 from jaxperturb.classifier import Classifier
 from jaxperturb.defend.removal import remove_patch
@@ -55,7 +55,7 @@ class DefendJob(Job):
         defence = remove_patch(self.model, images, ids=ids, stages=True, **self.options)
         defence, rounds = jax.tree.map(np.array, defence), is_8_bit(images)
         if len(rows := np.flatnonzero(defence.found & rounds)):
-            defence.restored[rows] = np.rint(defence.restored[rows] * 255) / np.float32(255)
+            defence.restored[rows] = round_to_8_bit(defence.restored[rows])
             logits = self.model(defence.restored[rows], key=self.options["key"], ids=ids[rows])
             defence.predictions[rows] = np.asarray(logits).argmax(1)
         return (
