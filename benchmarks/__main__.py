@@ -18,8 +18,9 @@ from benchmarks.case import OURS
 from benchmarks.cases import CASES
 from benchmarks.measure import measure
 from benchmarks.workload import Workload
-from jaxperturb.cli.attack_options import fractions
-from jaxperturb.ops.devices import default_device, usable_cores
+from jaxperturb.cli.options import fractions
+from jaxperturb.ops.devices import default_device
+from jaxperturb.threads import usable_cores
 
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv3_small_100.lamb_in1k"]
 

@@ -9,7 +9,7 @@ import torch
 import torchvision
 
 import torch_bridge as tb
-from jaxperturb.batching import map_in_order
+from jaxperturb.threads import map_in_order
 from torch_bridge.random_weights import randomize
 
 TIMM = [
@@ -54,7 +54,7 @@ def _row(name: str) -> list[str]:
     source = tb.load_source(name, pretrained=False, input_shape=shape)
     randomize(source)
     module = source.module.requires_grad_(False)
-    parity = tb.compare(module, tb.convert(**vars(source)))
+    parity = tb.compare(module, source.classifier())
     figures = (
         max(parity[f"{form}logits"].error for form in ("", "frozen ")),
         max(check.error for check in parity.layers),

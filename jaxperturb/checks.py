@@ -12,6 +12,17 @@ import numpy as np
 RANGE_TOLERANCE = 1e-5
 
 
+class NotFiniteError(FloatingPointError, ValueError):
+    """The model gives NaN or infinity on one image."""
+
+    def __init__(self, cause: str, image: Any) -> None:
+        super().__init__(cause, image)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return "{} for image {}.".format(*self.args)
+
+
 def check_image_shape(shape: Sequence[int], expected: Sequence[int] | None) -> None:
     """`shape` is that of a batch or of one image; `expected` is the model's (H, W, C), if known."""
     shape = tuple(shape)
@@ -90,7 +101,7 @@ def as_pixels(images: Any) -> jax.Array:
 def check_logits(logits: Any) -> np.ndarray:
     logits = np.asarray(logits)
     if not (usable := np.isfinite(logits.max(1))).all():
-        raise ValueError(f"The model's logits are NaN or infinite for image {usable.argmin()}.")
+        raise NotFiniteError("The model's logits are NaN or infinite", usable.argmin())
     if logits.min() >= 0 and np.allclose(logits.sum(1), 1, rtol=0, atol=1e-5):
         raise ValueError(
             "The model returns probabilities, which a second softmax would flatten. Have it "

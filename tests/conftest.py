@@ -6,6 +6,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # LLVM's optimiser takes most of the time on tiny inputs. Tests marked `optimised` run with it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 
+os.environ["JAXPERTURB_CACHE"] = "off"
+
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb import batching
+from jaxperturb import compiled
 from tests.helpers import tiny_module
 
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -41,13 +43,13 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _optimised_where_marked(request, monkeypatch):
-    usual = batching.compiler_options
+    usual = compiled.compiler_options
 
     def as_for_users(device, quick):
         return {"xla_backend_optimization_level": 3} | (usual(device, quick=quick) or {})
 
     if request.node.get_closest_marker("optimised"):
-        monkeypatch.setattr(batching, "compiler_options", as_for_users)
+        monkeypatch.setattr(compiled, "compiler_options", as_for_users)
 
 
 @pytest.fixture(scope="session")
@@ -95,7 +97,7 @@ def resnet18_source():
 
 @pytest.fixture(scope="session")
 def resnet18(resnet18_source):
-    return tb.convert(**vars(resnet18_source))
+    return resnet18_source.classifier()
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """PyTorch classifiers as pure JAX, and the references that jaxperturb is checked against."""
 
 from torch_bridge.conversion import convert
-from torch_bridge.datasets import load_dataset
+from torch_bridge.datasets import load_dataset, wordnet_ids
 from torch_bridge.errors import ConversionError, UnsupportedOperatorError
 from torch_bridge.gabor_checkpoints import load_checkpoint, save_checkpoint
 from torch_bridge.inpainters.loading import load_inpainter
@@ -27,4 +27,5 @@ __all__ = [
     "to_jax",
     "to_tensor",
     "to_torch",
+    "wordnet_ids",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxperturb import Classifier, load_model
 from jaxperturb.io.files import PathLike
-from jaxperturb.io.models import is_saved_model
+from jaxperturb.io.models import check_unchanged, is_saved_model
 from torch_bridge import own_models, zoo
 from torch_bridge.checkpoints import load_weights
 from torch_bridge.zoo import Request, Source
@@ -86,9 +86,6 @@ def load(model: PathLike, *, trust_code: bool = False, **options: Any) -> Classi
         trust_code: Open formats that can run code.
     """
     if Path(model).is_file() and is_saved_model(model):
-        if options:
-            raise ValueError(
-                f"{model} is already converted, so {', '.join(options)} cannot change."
-            )
+        check_unchanged(model, options)
         return load_model(model)
     return load_source(model, trust_code=trust_code, **options).classifier()

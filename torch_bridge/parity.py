@@ -14,8 +14,8 @@ from jax import Array
 from torch import Tensor, nn
 
 from jaxperturb import Classifier
-from jaxperturb.batching import compile_for
 from jaxperturb.checks import check_images
+from jaxperturb.compiled import compile_for
 from jaxperturb.graph import Graph, Layer
 from jaxperturb.io.images import sample_images
 from jaxperturb.layers import public_axes, public_shape

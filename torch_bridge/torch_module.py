@@ -9,9 +9,11 @@ from jax import Array
 from torch import Tensor, nn
 
 from jaxperturb import Classifier
-from jaxperturb.batching import choose_chunk_size, compile_for, map_in_order
+from jaxperturb.batching import choose_chunk_size
 from jaxperturb.classifier import LONG_JOB
+from jaxperturb.compiled import compile_for
 from jaxperturb.ops.devices import device_of
+from jaxperturb.threads import map_in_order
 from torch_bridge.tensors import to_jax, to_tensor
 
 

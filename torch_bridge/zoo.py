@@ -16,7 +16,7 @@ from torch_bridge.conversion import convert
 
 @dataclass(frozen=True)
 class Source:
-    """A PyTorch module and the other arguments of `convert`."""
+    """A PyTorch module and the other arguments of `convert`. `repository` is on Hugging Face."""
 
     module: nn.Module
     input_shape: tuple[int, ...]
@@ -24,9 +24,12 @@ class Source:
     std: float | Sequence[float] = 1.0
     class_names: Sequence[str] | None = None
     preprocessing: Preprocessing | None = None
+    repository: str | None = None
 
     def classifier(self) -> Classifier:
-        return convert(**vars(self))
+        return convert(
+            **{name: value for name, value in vars(self).items() if name != "repository"}
+        )
 
 
 @dataclass(frozen=True)
@@ -100,9 +103,10 @@ def from_timm(request: Request) -> Source:
     fit: Any = {"squash": "squash", "border": "pad"}.get(config.get("crop_mode"), "crop")
     size = _resize_to(shape, config.get("crop_pct") or 0.875)
     mean, std = (_for_channels(config[key], shape[2]) for key in ("mean", "std"))
-    return Source(
-        module, shape, mean, std, names, Preprocessing(size, fit, config["interpolation"])
-    )
+    preprocessing = Preprocessing(size, fit, config["interpolation"])
+    uses_hub = request.pretrained or config.get("source") == "hf-hub"
+    repository = config.get("hf_hub_id") if uses_hub else None
+    return Source(module, shape, mean, std, names, preprocessing, repository)
 
 
 def from_torchvision(request: Request) -> Source:
@@ -189,4 +193,4 @@ def from_hugging_face(request: Request) -> Source:
         (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
     )
     names = [config.id2label[index] for index in range(config.num_labels)]
-    return Source(module, shape, mean, std, names, preprocessing)
+    return Source(module, shape, mean, std, names, preprocessing, name)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxperturb.attack.method import LOSSES, AttackMethod, Record
-from jaxperturb.batching import Programs, Progress, choose_chunk_size, map_chunks, take_rows
+from jaxperturb.batching import Progress, choose_chunk_size, map_chunks, take_rows
 from jaxperturb.checks import (
     as_pixels,
     check_choice,
@@ -25,6 +25,7 @@ from jaxperturb.checks import (
 )
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier, predict_chunk
+from jaxperturb.compiled import Programs
 from jaxperturb.engine import slots
 from jaxperturb.engine.loop import MAX_SAMPLES, MAX_STEPS, make_tasks, strongly_typed
 from jaxperturb.engine.method import Task
@@ -48,6 +49,7 @@ class Attack:
         adversarial: (N, H, W, C), within eps of the image and in [0, 1].
         success: (N,) whether `predictions` is the target, or untargeted, is not the label.
         predictions, logits: From a fresh forward pass on `adversarial`.
+        input_logits: On the image as it came.
         distance: (N,) from the image, in the attack's norm.
         steps: (N,) updates taken, over all restarts.
         nonfinite: (N,) whether a loss or gradient was not finite. A failure then shows nothing.
@@ -58,6 +60,7 @@ class Attack:
     success: Array
     predictions: Array
     logits: Array
+    input_logits: Array
     distance: Array
     steps: Array
     nonfinite: Array
@@ -205,6 +208,7 @@ def _result(found: Found, tasks: Task, method: AttackMethod) -> Attack:
         success=success,
         predictions=found.logits.argmax(1).astype(np.int32),
         logits=found.logits,
+        input_logits=tasks.logits,
         distance=method.ball.sizes(found.adversarial - tasks.image),
         steps=found.steps,
         nonfinite=found.nonfinite,
@@ -234,7 +238,7 @@ def _traced_attack(
         wanted = (found.score < np.inf) & (tasks.data["eps"] > 0)
         static = {"slots": len(ids), "samples": samples, "group": 1}
         pool = slots.work(
-            model, method, pool._replace(active=wanted), own_key, MAX_STEPS + 1, 1, **static
+            model, method, own_key, MAX_STEPS + 1, 1, pool._replace(active=wanted), **static
         )
         record = slots.outcomes(method, pool)
         logits = predict_chunk((model, key), (record.best, ids))

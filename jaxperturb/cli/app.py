@@ -1,4 +1,4 @@
-"""The `jaxperturb` program."""
+"""The `jaxperturb` program. Commands import JAX only when they run, so that --help is quick."""
 
 import os
 import sys
@@ -6,13 +6,14 @@ import sys
 import typer
 
 from jaxperturb.cli.attack import attack
-from jaxperturb.cli.common import reporting_errors
+from jaxperturb.cli.cache import cache_programs
 from jaxperturb.cli.defend import defend
 from jaxperturb.cli.demo import demo
 from jaxperturb.cli.evaluate import evaluate
 from jaxperturb.cli.explain import explain
 from jaxperturb.cli.patch import patch
 from jaxperturb.cli.sweep import sweep
+from jaxperturb.cli.terminal import reporting_errors
 from jaxperturb.cli.train import TrainCommand, train
 from jaxperturb.cli.validate import validate
 
@@ -32,4 +33,5 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # So that --model package.module:function finds the user's files, as `python -m` would.
     sys.path.append(os.getcwd())
+    cache_programs()
     app(prog_name="jaxperturb")

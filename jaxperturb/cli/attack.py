@@ -1,46 +1,25 @@
 """`jaxperturb attack`."""
 
 import inspect
-from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from jaxperturb.attack.fool import PRESETS
-from jaxperturb.classes import check_classes
-from jaxperturb.cli import attack_options as shared
-from jaxperturb.cli.common import (
-    FitOption,
-    Inputs,
-    Out,
-    Overwrite,
-    Run,
-    Seed,
-    class_argument,
-    refuse_foreign_settings,
-)
-from jaxperturb.cli.model_options import ModelOptions, with_model_options
-from jaxperturb.io.attack_job import ATTACKERS, AttackJob
-from jaxperturb.io.inputs import Input
-from jaxperturb.presets import resolve
+from jaxperturb.cli import options as shared
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.run_options import RunOptions
 
-MethodChoice = StrEnum("MethodChoice", {name: name for name in ATTACKERS})  # type: ignore[misc]
+METHODS = "pgd", "apgd", "fool"
+MethodChoice = StrEnum("MethodChoice", {name: name for name in METHODS})  # type: ignore[misc]
 _DEFAULT_METHOD = MethodChoice("pgd")
 
 
-def _options(method: str, **given: Any) -> dict[str, Any]:
-    """Every setting of the method, so that all are saved."""
-    refuse_foreign_settings(method, given, inspect.signature(ATTACKERS[method]).parameters)
-    options = shared.with_defaults(ATTACKERS[method], **given)
-    return options | resolve(PRESETS, **options) if method == "fool" else options
-
-
-@with_model_options
+@shared.with_groups(run=RunOptions, source=ModelOptions)
 def attack(
+    run: RunOptions,
     source: ModelOptions,
-    inputs: Inputs,
+    inputs: shared.Inputs,
     method: Annotated[MethodChoice, typer.Option(help="fool needs a target.")] = _DEFAULT_METHOD,
     eps: Annotated[
         str | None, typer.Option(help="The radius, with pixels from 0 to 1. By default 8/255.")
@@ -56,10 +35,7 @@ def attack(
         ),
     ] = None,
     label_column: shared.LabelColumn = None,
-    out: Out = None,
-    overwrite: Overwrite = False,
-    fit: FitOption = None,
-    seed: Seed = 0,
+    seed: shared.Seed = 0,
     norm: shared.Norm = None,
     steps: shared.Steps = None,
     step_size: shared.StepSize = None,
@@ -79,52 +55,26 @@ def attack(
     ] = None,
 ) -> None:
     """Add noise that changes each image's class, and save files that still do when read back."""
-    targeted = target is not None or random_target
-    if (target is not None) + random_target + (labels is not None) > 1:
-        raise ValueError("Give only one of --target, --random-target and --labels.")
-    if method == "fool" and not targeted:
-        raise ValueError("--method fool needs --target or --random-target.")
-    options = _options(
-        method.value,
-        eps=None if eps is None else shared.fraction("eps", eps),
-        step_size=None if step_size is None else shared.fraction("step-size", step_size),
-        norm=norm,
-        steps=steps,
-        restarts=restarts,
-        loss=loss,
-        margin=margin,
-        early_exit=early_exit,
-        preset=preset,
-        lr=lr,
-        confidence=confidence,
-    )
-    run = Run("attack", inputs, out, overwrite)
-    model = source.load()
-    count = model.class_count()
-    if labels:
-        run.inputs = shared.labelled(run.inputs, model, labels, label_column)
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.io.attack_job import ATTACKERS, AttackJob
 
-    def classes(predictions: np.ndarray, items: Sequence[Input]) -> np.ndarray:
-        if random_target:
-            offsets = [np.random.default_rng([seed, item.id]).integers(1, count) for item in items]
-            return (predictions + offsets) % count
-        if target is not None:
-            return check_classes(
-                "--target", class_argument(target), len(items), count, model.class_names
-            )
-        return np.array([item.label for item in items]) if labels else predictions
-
-    settings = {
-        "command": "attack",
-        "method": method.value,
-        "targeted": targeted,
-        "target": target,
-        "labels": labels,
-        "label_column": label_column,
-        "floats": floats,
-        "seed": seed,
-        **options,
-        "model": source.describe(),
+    given: dict[str, Any] = {
+        "eps": None if eps is None else shared.fraction("eps", eps),
+        "step_size": None if step_size is None else shared.fraction("step-size", step_size),
+        "norm": norm,
+        "steps": steps,
+        "restarts": restarts,
+        "loss": loss,
+        "margin": margin,
+        "early_exit": early_exit,
+        "preset": preset,
+        "lr": lr,
+        "confidence": confidence,
     }
-    options |= {"key": seed} | ({} if method == "fool" else {"targeted": targeted})
-    run.execute(AttackJob(model, settings, options, classes), model, fit)
+    known = inspect.signature(ATTACKERS[method.value]).parameters
+    shared.refuse_foreign_settings(method.value, given, known)
+    given |= {"target": shared.class_argument(target), "random_target": random_target}
+    files = FolderRun(inputs, run, source)
+    model = source.load()
+    files.label(model, labels, label_column)
+    files.execute(AttackJob(model, method.value, seed, floats=floats, **given))

@@ -5,18 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxperturb.cli import attack_options as shared
-from jaxperturb.cli.common import FitOption, Inputs, Out, Overwrite, Run, Seed
-from jaxperturb.cli.model_options import ModelOptions, with_model_options
-from jaxperturb.defend.guard import PRESETS
-from jaxperturb.io.defend_job import DefendJob
-from jaxperturb.presets import resolve
+from jaxperturb.cli import options as shared
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.run_options import RunOptions
 
 
-@with_model_options
+@shared.with_groups(run=RunOptions, source=ModelOptions)
 def defend(
+    run: RunOptions,
     source: ModelOptions,
-    inputs: Inputs,
+    inputs: shared.Inputs,
     inpainter: Annotated[
         Path | None,
         typer.Option(help="DeepFill's or LaMa's files. By default a fill without weights."),
@@ -33,29 +31,18 @@ def defend(
         str | None, typer.Option(help="To report accuracy: a table, or 'folders'.")
     ] = None,
     label_column: shared.LabelColumn = None,
-    out: Out = None,
-    overwrite: Overwrite = False,
-    fit: FitOption = None,
-    seed: Seed = 0,
+    seed: shared.Seed = 0,
 ) -> None:
     """Find an adversarial patch in each image, paint it out, and classify again."""
-    options: dict[str, Any] = resolve(PRESETS, preset, threshold=threshold, confirm=confirm)
-    options |= {"preset": preset, "layer": layer}
-    run = Run("defend", inputs, out, overwrite)
-    model = source.load()
-    if labels:
-        run.inputs = shared.labelled(run.inputs, model, labels, label_column)
-    settings = {
-        "command": "defend",
-        **options,
-        "inpainter": inpainter and str(inpainter),
-        "labels": labels,
-        "label_column": label_column,
-        "seed": seed,
-        "model": source.describe(),
-    }
-    if inpainter:
-        import torch_bridge  # takes seconds, so not before it is needed
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.io.defend_job import DefendJob
 
-        options["inpainter"] = torch_bridge.load_inpainter(inpainter, trust_code=source.trust_code)
-    run.execute(DefendJob(model, settings, options | {"key": seed}), model, fit)
+    given: dict[str, Any] = {"threshold": threshold, "confirm": confirm, "layer": layer}
+    files = FolderRun(inputs, run, source)
+    model = source.load()
+    files.label(model, labels, label_column)
+    if inpainter:
+        from torch_bridge import load_inpainter
+
+        given["inpainter"] = load_inpainter(inpainter, trust_code=source.trust_code)
+    files.execute(DefendJob(model, seed, preset=preset, **given))

@@ -2,21 +2,23 @@
 
 import typer
 
-from jaxperturb.cli.common import Out, Overwrite, Run, new_run_path
-from jaxperturb.cli.explain import make_job
 from jaxperturb.cli.model_options import ModelOptions
-from jaxperturb.io.images import sample_photograph
+from jaxperturb.cli.run_options import Out, Overwrite, RunOptions
 
 
 def demo(out: Out = None, overwrite: Overwrite = False) -> None:
     """Explain a portrait of Grace Hopper with both mask methods and a pretrained ResNet-18."""
-    photograph = sample_photograph()
-    out = out or new_run_path("demo")
-    methods = ("meaningful", "pixel-mask")
-    runs = {method: Run(method, [photograph], out / method, overwrite) for method in methods}
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.io.explain_job import ExplainJob
+    from jaxperturb.io.images import sample_photograph
+
     source = ModelOptions()
+    runs = {
+        method: FolderRun(
+            [sample_photograph()], RunOptions(out and out / method, overwrite), source
+        )
+        for method in ("meaningful", "pixel-mask")
+    }
     model = source.load()
-    for method, run in runs.items():
-        run.execute(make_job(model, source, method), model)
-    for run in runs.values():
-        typer.echo(f"Look at {next(run.folder.path.glob('pictures/*/figure.png'))}")
+    for folder in [run.execute(ExplainJob(model, method)) for method, run in runs.items()]:
+        typer.echo(f"Look at {next(folder.glob('pictures/*/figure.png'))}")

@@ -1,42 +1,25 @@
 """`jaxperturb evaluate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from jaxperturb.attack.robustness import robustness
-from jaxperturb.classifier import Classifier
-from jaxperturb.cli import attack_options as shared
-from jaxperturb.cli.common import FitOption, Out, Overwrite, Run, Seed
-from jaxperturb.cli.model_options import ModelOptions, with_model_options
-from jaxperturb.io.evaluate_job import EvaluateJob
-from jaxperturb.io.inputs import Input, dataset_inputs
+from jaxperturb.cli import options as shared
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.run_options import RunOptions
 
 
-def _test_set(name: str, root: Path | None, model: Classifier) -> list[Input]:
-    from torch_bridge.datasets import load_dataset  # takes seconds, so not before it is needed
-
-    dataset = load_dataset(name, root=root)
-    names = list(dataset.class_names or ())
-    if len(names) != model.class_count():
-        raise ValueError(f"{name} has {len(names)} classes, and the model {model.class_count()}.")
-    if model.class_names and set(model.class_names) == set(names):  # perhaps in another order
-        order = [model.class_names.index(name) for name in names]
-        dataset = dataset._replace(labels=np.take(order, dataset.labels))
-    return dataset_inputs(name, dataset)
-
-
-@with_model_options
+@shared.with_groups(run=RunOptions, source=ModelOptions)
 def evaluate(
+    run: RunOptions,
     source: ModelOptions,
     inputs: Annotated[
         list[Path] | None, typer.Argument(help="Image files or folders, unless --dataset is given.")
     ] = None,
     labels: Annotated[
         str, typer.Option(help="A table of file names and classes, or 'folders'.")
-    ] = shared.FOLDERS,
+    ] = "folders",
     label_column: shared.LabelColumn = None,
     dataset: Annotated[
         str | None, typer.Option(help="The test set of mnist, cifar10, cifar100 or svhn.")
@@ -56,40 +39,33 @@ def evaluate(
     save_examples: Annotated[
         bool, typer.Option("--save-examples", help="Keep each adversarial example, as floats.")
     ] = False,
-    out: Out = None,
-    overwrite: Overwrite = False,
-    fit: FitOption = None,
-    seed: Seed = 0,
+    seed: shared.Seed = 0,
 ) -> None:
     """Measure accuracy and flip rate under attack, over a list of eps."""
-    if bool(inputs) == bool(dataset) or (dataset and labels != shared.FOLDERS):
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.io.evaluate_job import EvaluateJob
+    from jaxperturb.io.inputs import dataset_inputs
+    from jaxperturb.io.labels import FOLDERS
+
+    if bool(inputs) == bool(dataset) or (dataset and labels != FOLDERS):
         raise ValueError("Give either images with their labels, or --dataset.")
-    options = shared.with_defaults(
-        robustness,
-        eps=eps and shared.fractions("eps", eps),
-        attack=attack.split(","),
-        norm=norm,
-        steps=steps,
-        step_size=None if step_size is None else shared.fraction("step-size", step_size),
-        restarts=restarts,
-    )
-    run = Run("evaluate", inputs or [], out, overwrite)
+    given: dict[str, Any] = {
+        "eps": shared.fractions("eps", eps) if eps else None,
+        "attack": attack.split(","),
+        "norm": norm,
+        "steps": steps,
+        "step_size": None if step_size is None else shared.fraction("step-size", step_size),
+        "restarts": restarts,
+    }
+    files = FolderRun(inputs or [], run, source)
     model = source.load()
     if dataset:
-        run.inputs = _test_set(dataset, data, model)[:limit]
-    elif labels == shared.FOLDERS:  # all folders count toward their order
-        run.inputs = shared.labelled(run.inputs, model, labels, None)[:limit]
+        from torch_bridge import load_dataset
+
+        files.inputs = dataset_inputs(dataset, load_dataset(dataset, root=data), model)
     else:
-        run.inputs = shared.labelled(run.inputs[:limit], model, labels, label_column)
-    settings = {
-        "command": "evaluate",
-        "dataset": dataset,
-        "labels": None if dataset else labels,
-        "label_column": label_column,
-        "limit": limit,
-        "save_examples": save_examples,
-        "seed": seed,
-        **options,
-        "model": source.describe(),
-    }
-    run.execute(EvaluateJob(model, settings, options | {"key": seed}), model, fit)
+        # All folders count toward their order, but a table need name only the images taken.
+        files.inputs = files.inputs[: None if labels == FOLDERS else limit]
+        files.label(model, labels, label_column)
+    files.inputs = files.inputs[:limit]
+    files.execute(EvaluateJob(model, seed, save_examples=save_examples, **given))

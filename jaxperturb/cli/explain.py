@@ -1,45 +1,17 @@
 """`jaxperturb explain`."""
 
-from collections.abc import Sequence
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from jaxperturb.classifier import Classifier
-from jaxperturb.cli.common import (
-    FitOption,
-    Inputs,
-    Out,
-    Overwrite,
-    Run,
-    Seed,
-    class_argument,
-    refuse_foreign_settings,
-)
-from jaxperturb.cli.model_options import ModelOptions, parse_numbers, with_model_options
-from jaxperturb.io.boxes import BoxFile
-from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
-from jaxperturb.io.inputs import Input
-from jaxperturb.presets import resolve
+from jaxperturb.cli import options as shared
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.run_options import RunOptions
 
-MethodChoice = StrEnum("MethodChoice", {name: name for name in EXPLAINERS})  # type: ignore[misc]
+METHODS = "pixel-mask", "meaningful", "extremal", "grad-cam"
+MethodChoice = StrEnum("MethodChoice", {name: name for name in METHODS})  # type: ignore[misc]
 _DEFAULT_METHOD = MethodChoice("meaningful")
-
-
-WithScores = Annotated[
-    bool, typer.Option("--scores", help="Add insertion, deletion and other scores to the table.")
-]
-Boxes = Annotated[
-    Path | None,
-    typer.Option(help="Also score pointing, from a JSON file of each image's object boxes."),
-]
-
-
-def box_file(path: Path | None, inputs: Sequence[Input], fit: Any) -> BoxFile | None:
-    return BoxFile(path, inputs, fit and fit.value) if path else None
 
 
 def _shared(text: str) -> Any:
@@ -50,64 +22,36 @@ def _only(method: str, text: str) -> Any:
     return typer.Option(help=text, rich_help_panel=f"Only --method {method}")
 
 
-def _mask_init(text: str | float) -> Any:
-    if str(text).lower().endswith(".npy"):
-        return np.load(Path(str(text)), allow_pickle=False)
+def _mask_init(text: str) -> Any:
+    if text.lower().endswith(".npy"):
+        import numpy as np
+
+        return np.load(text, allow_pickle=False)
     try:
         return float(text)
     except ValueError:
         return text
 
 
-def _setting_names(method: str) -> set[str]:
-    return set(EXPLAINERS[method].presets((224, 224))["default"])
-
-
-def make_job(
-    model: Classifier,
-    source: ModelOptions,
-    method: str,
-    preset: str = "default",
-    target: str | None = None,
-    seed: int = 0,
-    scores: bool = False,
-    boxes: BoxFile | None = None,
-    **given: Any,
-) -> ExplainJob:
-    options = resolve(EXPLAINERS[method].presets(model.input_shape or ()), preset, **given)
-    settings = {
-        "command": "explain",
-        "method": method,
-        "preset": preset,
-        "target": target,
-        "seed": seed,
-        "scores": scores or boxes is not None,
-    }
-    arguments = options | {"targets": class_argument(target), "key": seed}
-    if "mask_init" in options:
-        # A setting that is None, such as a blur's size, must still follow the preset.
-        arguments["preset"] = preset
-        arguments["mask_init"] = _mask_init(options["mask_init"])
-    return ExplainJob(model, settings | options | {"model": source.describe()}, arguments, boxes)
-
-
-@with_model_options
+@shared.with_groups(run=RunOptions, source=ModelOptions)
 def explain(
+    run: RunOptions,
     source: ModelOptions,
-    inputs: Inputs,
+    inputs: shared.Inputs,
     method: Annotated[MethodChoice, typer.Option(help="How to explain.")] = _DEFAULT_METHOD,
     target: Annotated[
         str | None, typer.Option(help="A class index or name. By default the prediction.")
     ] = None,
+    labels: Annotated[
+        str | None, typer.Option(help="Explain each image's own class: a table, or 'folders'.")
+    ] = None,
+    label_column: shared.LabelColumn = None,
     preset: Annotated[
         str, typer.Option(help="default or published; also quick or authors.")
     ] = "default",
-    out: Out = None,
-    overwrite: Overwrite = False,
-    fit: FitOption = None,
-    seed: Seed = 0,
-    scores: WithScores = False,
-    boxes: Boxes = None,
+    seed: shared.Seed = 0,
+    scores: shared.WithScores = False,
+    boxes: shared.Boxes = None,
     steps: Annotated[int | None, _shared("The number of updates.")] = None,
     noise_samples: Annotated[int | None, _shared("Noise draws for each step.")] = None,
     lr: Annotated[float | None, _shared("The learning rate.")] = None,
@@ -141,17 +85,21 @@ def explain(
 ) -> None:
     """Show which parts of each image make the model see its class."""
     arguments = dict(locals())
-    names = set().union(*map(_setting_names, EXPLAINERS))
-    given = {name: arguments[name] for name in sorted(names) if arguments[name] is not None}
-    refuse_foreign_settings(method.value, given, _setting_names(method.value))
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
+
+    names = {name: set(own.presets((224, 224))["default"]) for name, own in EXPLAINERS.items()}
+    given = {name: arguments[name] for name in sorted(set().union(*names.values()))}
+    shared.refuse_foreign_settings(method.value, given, names[method.value])
+    if target is not None and labels:
+        raise ValueError("Give only one of --target and --labels.")
     if area is not None:
-        areas = parse_numbers("area", area, float, "0.05,0.2")
+        areas = shared.parse_numbers("area", area, float, "0.05,0.2")
         given["area"] = areas[0] if len(areas) == 1 else areas
-    run = Run("explain", inputs, out, overwrite)
-    objects = box_file(boxes, run.inputs, fit)
+    if mask_init is not None:
+        given["mask_init"] = _mask_init(mask_init)
+    files = FolderRun(inputs, run, source)
+    given |= {"boxes": files.boxes(boxes), "target": shared.class_argument(target)}
     model = source.load()
-    run.execute(
-        make_job(model, source, method.value, preset, target, seed, scores, objects, **given),
-        model,
-        fit,
-    )
+    files.label(model, labels, label_column)
+    files.execute(ExplainJob(model, method.value, seed, preset=preset, scores=scores, **given))

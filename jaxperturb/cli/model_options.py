@@ -1,35 +1,22 @@
 """The options that choose a model, shared by every command that takes one."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxperturb.classifier import Classifier
-from jaxperturb.cli.common import console
-from jaxperturb.io.models import is_saved_model, load_model
+from jaxperturb.cli.options import parse_numbers, parse_shape
+from jaxperturb.cli.terminal import console
+
+if TYPE_CHECKING:
+    from jaxperturb.classifier import Classifier
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
 
 
 def _option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Model", **settings)
-
-
-def parse_numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
-    try:
-        return [kind(part) for part in text.lower().replace("x", " ").replace(",", " ").split()]
-    except ValueError:
-        raise ValueError(f"--{option} takes numbers, such as {example}, not {text!r}.") from None
-
-
-def parse_shape(text: str) -> list[int]:
-    sizes = parse_numbers("input-shape", text, int, "224 or 320x224")
-    return sizes * 2 if len(sizes) == 1 else sizes
 
 
 @dataclass(frozen=True)
@@ -66,31 +53,17 @@ class ModelOptions:
             given[name] = parse_numbers(name, text, float, "0.5,0.5,0.5") if text else None
         return {name: value for name, value in given.items() if value is not None}
 
-    def load(self) -> Classifier:
-        keywords = self.keywords()
-        if not keywords and Path(self.model).is_file() and is_saved_model(self.model):
-            return load_model(self.model)
-        import torch_bridge  # takes seconds, and a saved model does not need it
+    def load(self) -> "Classifier":
+        from jaxperturb.cli.model_cache import load_converted
+        from jaxperturb.io.models import check_unchanged, is_saved_model, load_model
 
-        model = torch_bridge.load(self.model, trust_code=self.trust_code, **keywords)
+        keywords = self.keywords()
+        if Path(self.model).is_file() and is_saved_model(self.model):
+            check_unchanged(self.model, keywords)
+            return load_model(self.model)
+        model = load_converted(self.model, keywords, self.trust_code)
         if (model.mean, model.std, self.mean, self.std) == ((0,), (1,), None, None):
             console.print(
                 "The model gets pixels in [0, 1]. To normalise them, add --mean and --std."
             )
         return model
-
-
-def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `ModelOptions` as options, and pass them on as `source`."""
-    fields = inspect.signature(ModelOptions).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
-
-    @wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        source = ModelOptions(**{name: arguments.pop(name) for name in fields})
-        command(source=source, **arguments)
-
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-    return wrapper

@@ -1,62 +1,24 @@
 """`jaxperturb patch`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from jaxperturb.attack.patch import Patch, patch_sides, train_patch
-from jaxperturb.classes import check_classes
-from jaxperturb.classifier import Classifier
-from jaxperturb.cli.attack_options import with_defaults
-from jaxperturb.cli.common import (
-    FitOption,
-    Inputs,
-    Out,
-    Overwrite,
-    ProgressBar,
-    Run,
-    Seed,
-    class_argument,
-)
-from jaxperturb.cli.model_options import ModelOptions, parse_numbers, with_model_options
-from jaxperturb.defend.defended import defended
-from jaxperturb.io.inputs import Input
-from jaxperturb.io.patch_job import PatchJob
-from jaxperturb.io.patches import load_patch
-from jaxperturb.io.runner import read_inputs
-
-# Training holds its images in memory, and the default steps draw only twice this many.
-DEFAULT_MOST_TRAINING_IMAGES = 1024
+from jaxperturb.cli import options as shared
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.run_options import RunOptions
 
 
 def _training(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Training")
 
 
-def _training_images(
-    inputs: list[Input], model: Classifier, count: int | None, seed: int, fit: Any
-) -> dict[str, np.ndarray]:
-    """A seeded choice, by name. Files that cannot be read are reported with the others later."""
-    count = count or min(len(inputs) // 2, DEFAULT_MOST_TRAINING_IMAGES)
-    if not 0 < count < len(inputs):
-        raise ValueError(
-            f"A universal patch needs images to train on and others to try it on, and there are "
-            f"{len(inputs)}. Give more, a lower --train-images, or --corner for one patch an image."
-        )
-    chosen = [inputs[i] for i in np.random.default_rng(seed).permutation(len(inputs))[:count]]
-    loaded = zip(chosen, read_inputs(chosen, model, fit and fit.value), strict=True)
-    if images := {item.name: image for item, image in loaded if isinstance(image, np.ndarray)}:
-        return images
-    raise ValueError("None of the images chosen for training could be read.")
-
-
-@with_model_options
+@shared.with_groups(run=RunOptions, source=ModelOptions)
 def patch(
+    run: RunOptions,
     source: ModelOptions,
-    inputs: Inputs,
+    inputs: shared.Inputs,
     target: Annotated[str | None, typer.Option(help="A class index or name to aim at.")] = None,
     saved: Annotated[
         Path | None, typer.Option("--patch", help="Try this PNG, instead of training one.")
@@ -69,10 +31,7 @@ def patch(
     against_defence: Annotated[
         bool, typer.Option("--defended", help="Attack the model behind `jaxperturb defend`.")
     ] = False,
-    out: Out = None,
-    overwrite: Overwrite = False,
-    fit: FitOption = None,
-    seed: Seed = 0,
+    seed: shared.Seed = 0,
     size: Annotated[int | None, _training("The side. By default 66 of every 224 pixels.")] = None,
     shape: Annotated[str | None, _training("square (the default) or round.")] = None,
     smoothness: Annotated[float | None, _training("The weight of roughness, such as 60.")] = None,
@@ -87,42 +46,26 @@ def patch(
     """Train a patch that makes the model see one class, and try it on images it has not seen."""
     names = "size", "shape", "smoothness", "stealth", "steps", "batch_size", "lr"
     given = {name: value for name, value in locals().items() if name in names}
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.defend.defended import defended
+    from jaxperturb.io.patch_job import PatchJob, training_inputs
+
     if saved and any(value is not None for value in (*given.values(), train_images)):
         raise ValueError("--patch takes a finished patch, so no option of training applies.")
     if not saved and target is None:
         raise ValueError("Give --target, or a finished patch with --patch.")
-    placing: dict[str, Any] = {
-        "corners": corner and parse_numbers("corner", corner, int, "10,140"),
+    trains_one = not saved and not corner
+    if trains_one and run.cluster:
+        raise ValueError("Train the patch on one host, and give it to --cluster with --patch.")
+    placing = {
+        "corners": corner and shared.parse_numbers("corner", corner, int, "10,140"),
         "max_angle": max_angle,
-        "scales": parse_numbers("scales", scales, float, "0.8,1.2"),
-        "key": seed,
+        "scales": shared.parse_numbers("scales", scales, float, "0.8,1.2"),
     }
-    run = Run("patch", inputs, out, overwrite)
-    model = source.load()
-    model = defended(model) if against_defence else model
-    goal, training = None, {} if saved else with_defaults(train_patch, **given)
-    if target is not None:
-        classes = model.class_count(), model.class_names
-        goal = int(check_classes("--target", class_argument(target), 1, *classes)[0])
-    if not saved:
-        training["size"] = patch_sides(size, (model.input_shape or ())[:2])
-    train: Any = partial(train_patch, model, target=goal, **training, **placing)
-
-    seen: dict[str, np.ndarray] = {}
-    found: Patch | Any = load_patch(saved, goal) if saved else train
-    if not saved and not corner:
-        seen = _training_images(run.inputs, model, train_images, seed, fit)
-        with ProgressBar("train") as bar:
-            found = train(np.stack(list(seen.values())), progress=bar.advanced)
-    settings = {
-        "command": "patch",
-        "target": target,
-        "patch": saved and str(saved),
-        "defended": against_defence,
-        "train_images": len(seen),
-        "seed": seed,
-        **training,
-        **{name: value for name, value in placing.items() if name != "key"},
-        "model": source.describe(),
-    }
-    run.execute(PatchJob(model, settings, placing, found, set(seen)), model, fit)
+    files = FolderRun(inputs, run, source)
+    examples = training_inputs(files.inputs, train_images, seed) if trains_one else ()
+    model = defended(source.load()) if against_defence else source.load()
+    goal = shared.class_argument(target)
+    job = PatchJob(model, seed, goal, placing, given, saved, examples, files.fit)
+    job.settings["defended"] = against_defence
+    files.execute(job)

@@ -1,7 +1,7 @@
 """`jaxperturb sweep`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
@@ -9,30 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxperturb.cli import attack_options as shared
-from jaxperturb.cli.common import (
-    FitOption,
-    Inputs,
-    Out,
-    Overwrite,
-    Run,
-    class_argument,
-    refuse_foreign_settings,
-)
-from jaxperturb.cli.explain import Boxes, WithScores, box_file
-from jaxperturb.cli.model_options import ModelOptions, with_model_options
-from jaxperturb.defend.removal import remove_patch
-from jaxperturb.explain.scores import score_maps
-from jaxperturb.io.attack_job import ATTACKERS
-from jaxperturb.io.explain_job import EXPLAINERS
-from jaxperturb.io.inputs import Input
-from jaxperturb.io.sweep_job import SweepJob
+from jaxperturb.cli import attack, explain
+from jaxperturb.cli import options as shared
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.run_options import RunOptions
 
-_METHODS: dict[str, Callable[..., Any]] = {
-    **{name: explainer.function for name, explainer in EXPLAINERS.items()},
-    **ATTACKERS,
-    "defend": remove_patch,
-}
+_METHODS = *explain.METHODS, *attack.METHODS, "defend"
 MethodChoice = StrEnum("MethodChoice", {name: name for name in _METHODS})  # type: ignore[misc]
 _NOT_SETTINGS = {"key", "ids", "progress", "inpainter", "targeted"}
 
@@ -55,10 +37,11 @@ def _parse_settings(texts: Sequence[str]) -> dict[str, list[Any]]:
     return found
 
 
-@with_model_options
+@shared.with_groups(run=RunOptions, source=ModelOptions)
 def sweep(
+    run: RunOptions,
     source: ModelOptions,
-    inputs: Inputs,
+    inputs: shared.Inputs,
     method: Annotated[MethodChoice, typer.Option(help="An explainer, an attack, or defend.")],
     settings: Annotated[
         list[str], typer.Option("--set", help="Such as l1=1,2,4 or eps=1/255,2/255. Repeat it.")
@@ -69,52 +52,27 @@ def sweep(
         str | None, typer.Option(help="Classes to explain, or to leave: a table, or 'folders'.")
     ] = None,
     label_column: shared.LabelColumn = None,
-    scores: WithScores = False,
-    boxes: Boxes = None,
-    out: Out = None,
-    overwrite: Overwrite = False,
-    fit: FitOption = None,
+    scores: shared.WithScores = False,
+    boxes: shared.Boxes = None,
 ) -> None:
     """Run a method for every combination of settings, into one table and a contact sheet."""
-    function, given = _METHODS[method.value], _parse_settings(settings)
-    parameters = inspect.signature(function).parameters
+    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.io.sweep_job import SWEPT, SweepJob
+
+    given, parameters = _parse_settings(settings), inspect.signature(SWEPT[method]).parameters
     known = {name for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY} - _NOT_SETTINGS
-    refuse_foreign_settings(method.value, given, known)
+    shared.refuse_foreign_settings(method.value, given, known)
     if target is not None and labels:
         raise ValueError("Give only one of --target and --labels.")
     if method == "fool" and target is None:
         raise ValueError("--method fool needs --target.")
     if method == "defend":
-        refuse_foreign_settings(method.value, {"target": target, "labels": labels}, ())
-    if (scores or boxes) and method.value not in EXPLAINERS:
+        shared.refuse_foreign_settings(method.value, {"target": target, "labels": labels}, ())
+    if (scores or boxes) and method.value not in explain.METHODS:
         raise ValueError("--scores and --boxes are for explanations.")
-    run = Run("sweep", inputs, out, overwrite)
-    objects = box_file(boxes, run.inputs, fit)
+    files = FolderRun(inputs, run, source)
+    objects = files.boxes(boxes)
     model = source.load()
-    if labels:
-        run.inputs = shared.labelled(run.inputs, model, labels, label_column)
-    aims = {"targeted": True} if target is not None and "targeted" in parameters else {}
-
-    def arguments(items: Sequence[Input]) -> dict[str, Any]:
-        score = partial(score_maps, boxes=objects.fitted(items, model) if objects else None)
-        return {
-            "classes": [item.label for item in items] if labels else class_argument(target),
-            "grid": {name: values for name, values in given.items() if len(values) > 1},
-            "seeds": range(seeds),
-            "score": score if scores or boxes else None,
-            **{name: values[0] for name, values in given.items() if len(values) == 1},
-            **aims,
-        }
-
-    record = {
-        "command": "sweep",
-        "method": method.value,
-        "set": given,
-        "seeds": seeds,
-        "target": target,
-        "labels": labels,
-        "label_column": label_column,
-        "boxes": boxes and str(boxes),
-        "model": source.describe(),
-    }
-    run.execute(SweepJob(model, record, function, arguments), model, fit)
+    files.label(model, labels, label_column)
+    goal = shared.class_argument(target)
+    files.execute(SweepJob(model, method.value, given, seeds, goal, scores, objects))

@@ -8,11 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from jaxperturb.attack.search import check_eps
-from jaxperturb.cli.attack_options import fraction, fractions
-from jaxperturb.cli.model_options import parse_shape
-from jaxperturb.cli.train_data import known_name
-from jaxperturb.io.train_folder import TrainFolder
+from jaxperturb.cli.cluster import HELP, Cluster
+from jaxperturb.cli.options import fraction, fractions, parse_shape
 
 
 class TrainCommand(TyperCommand):
@@ -75,6 +72,9 @@ def train(
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Open a checkpoint that can run code.")
     ] = False,
+    cluster: Annotated[
+        str | None, typer.Option(help=f"{HELP} Add @HOST:PORT, at which rank 0 listens.")
+    ] = None,
     dataset: Annotated[
         str | None,
         _data(
@@ -131,10 +131,15 @@ def train(
 ) -> None:
     """Train a network with or without Gabor layers, and attack the best epoch's model."""
     arguments = dict(locals())
+    from jaxperturb.attack.search import check_eps
+    from jaxperturb.cli.train_data import known_name
+    from jaxperturb.io.train_folder import TrainFolder
+
+    place = Cluster.parse(cluster)
     if evaluate and not resume:
         raise ValueError("--evaluate needs the checkpoint, as --resume.")
     path = checkpoint or (resume.parent if resume else Path("checkpoint"))
-    folder = None if evaluate else TrainFolder(path, resume, overwrite=overwrite)
+    folder = None if evaluate or place.rank else TrainFolder(path, resume, overwrite=overwrite)
     # Paths are stored whole, so that a run can be resumed from anywhere.
     parsed = {
         "dataset": dataset and (dataset if known_name(dataset) else os.path.abspath(dataset)),
@@ -148,9 +153,15 @@ def train(
     from jaxperturb.cli.train_run import DEFAULTS, TrainRun  # imports PyTorch, which takes seconds
 
     given = {k: v for k, v in (arguments | parsed).items() if k in DEFAULTS and v not in (None, [])}
-    run = TrainRun(given, resume, trust_code)
-    if folder is None:
+    if evaluate:
+        run = TrainRun(given, resume, trust_code)
         run.report(run.run.model)
         return
-    run.train(folder)
-    run.attack_best(folder, trust_code)
+    with place.joined():
+        run = TrainRun(given, resume, trust_code)
+        if folder:
+            run.train(folder)
+        else:
+            run.follow()
+    if folder:
+        run.attack_best(folder, trust_code)

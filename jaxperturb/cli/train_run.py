@@ -6,12 +6,13 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import typer
 
 from jaxperturb.attack.robustness import joined, robustness, without_examples
 from jaxperturb.batching import share_of
 from jaxperturb.classifier import Classifier
-from jaxperturb.cli.common import ProgressBar, console
+from jaxperturb.cli.terminal import ProgressBar, console
 from jaxperturb.cli.train_data import (
     CONVENTIONS,
     PROTOCOLS,
@@ -146,6 +147,11 @@ class TrainRun:
             ) from None
         folder.write_plot(run)
 
+    def follow(self) -> None:
+        """Train in step with rank 0, which writes the files."""
+        for _ in train(self.run, self.data, self.valid, self.recipe):
+            pass
+
     def _record(self, folder: TrainFolder, run: Training) -> None:
         """The last checkpoint comes after all that a resumed run would not write again."""
         row = run.log[-1]
@@ -178,5 +184,8 @@ class TrainRun:
                 progress = share_of(bar.advanced, ids[0], len(ids), count)
                 found = robustness(model, images, labels, ids=ids, progress=progress, **options)
                 parts.append(without_examples(found))
-        for line in curves.save(folder.path, self.settings["eps"], joined(parts)):
+        whole = joined(parts)
+        shares = whole.clean_accuracy, whole.accuracy, whole.flip_rate
+        curve = curves.Curve(np.array(self.settings["eps"]), *shares)
+        for line in curves.save(folder.path, curve, whole.warnings):
             typer.echo(line)

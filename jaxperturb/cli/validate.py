@@ -5,16 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxperturb.cli.common import SOME_FAILED, console
-from jaxperturb.cli.model_options import ModelOptions, with_model_options
-from jaxperturb.io.images import load_images, sample_images
-from jaxperturb.io.inputs import find_inputs
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.options import with_groups
+from jaxperturb.cli.terminal import SOME_FAILED, console
 
 # All are in memory at once, in both frameworks, with their gradients.
 MOST_IMAGES = 8
 
 
-@with_model_options
+@with_groups(source=ModelOptions)
 def validate(
     source: ModelOptions,
     inputs: Annotated[
@@ -32,6 +31,9 @@ def validate(
     layers: Annotated[bool, typer.Option("--layers", help="List every layer's error.")] = False,
 ) -> None:
     """Check that the JAX model and methods agree with PyTorch. Exits with 1 on a mismatch."""
+    from jaxperturb.io.images import load_images, sample_images
+    from jaxperturb.io.inputs import find_inputs
+
     paths = [item.path for item in find_inputs(inputs)[0]][:MOST_IMAGES] if inputs else []
     if random_weights and source.weights:
         raise ValueError("Give --weights or --random-weights, not both.")

@@ -101,8 +101,8 @@ def remove_patch(
     guard = Guard.checked(model, shape, preset, layer, threshold=threshold, confirm=confirm)
     ids = ids if is_traced(ids) else check_ids(ids, count)
     defend = _DEFEND_CHUNK[bool(stages)]
-    network = inpainter and inpainter.network(shape)
     if traced:
+        network = inpainter and inpainter.network(shape)
         return defend((guard, model, network, key), (pixels, ids))
 
     shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), None, key

@@ -1,22 +1,23 @@
 """The host side of the loop: checks, chunks, threads and progress."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Programs, Progress, join_chunks, take_chunk
+from jaxperturb.batching import Progress, join_chunks, take_chunk
 from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_logits
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
+from jaxperturb.compiled import Programs
 from jaxperturb.engine import programs
 from jaxperturb.engine.method import Method, State, Task, Terms
 from jaxperturb.engine.programs import BLOCK, Span
 from jaxperturb.engine.schedule import Schedule, plan
+from jaxperturb.ops.devices import check_memory
 from jaxperturb.pytrees import pytree
 
 MAX_STEPS = 1_000_000
@@ -88,20 +89,20 @@ def run(
     method, tasks = method.hand_over(make_tasks(model, pixels, targets, key, ids, data))
 
     schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
+    check_memory(f"A history of {steps:,} steps for {count:,} images", 16 * steps * count)
     alone = schedule.chunk * schedule.group == 1
     frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB, alone=alone)
     method = strongly_typed(method)
     chunks, done, compiled = [], 0, Programs()
-    with ThreadPoolExecutor(schedule.capacity.lanes) as pool:
-        for starts in schedule.waves(count):
-            rows = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
-            wave = _Wave(compiled, frozen, method, key, schedule, rows)
-            real = min(count, starts[-1] + schedule.chunk) - starts[0]
-            for taken in wave.advance(steps, pool):
-                done += taken * real
-                if progress:
-                    progress(done, count * steps)
-            chunks += wave.results()
+    for starts in schedule.waves(count):
+        rows = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
+        wave = _Wave(compiled, frozen, method, key, schedule, rows)
+        real = min(count, starts[-1] + schedule.chunk) - starts[0]
+        for taken in wave.advance(steps):
+            done += taken * real
+            if progress:
+                progress(done, count * steps)
+        chunks += wave.results()
     params, history = join_chunks(chunks, count)
     return jax.device_put(Optimized(params, tasks.target, tasks.logits, history))
 
@@ -136,26 +137,24 @@ class _Wave:
         ]
         self.histories: list[list[dict[str, np.ndarray]]] = [[] for _ in chunks]
 
-    def _call(self, chunk: int, span: Span) -> Callable[[], Any]:
-        arguments = self.model, self.method, self.states[chunk], self.key, self.ids[chunk], span
-        call = self.compiled.bind(programs.advance, *arguments, group=self.schedule.group)
-        return lambda: jax.block_until_ready(call())
-
-    def advance(self, steps: int, pool: ThreadPoolExecutor) -> Iterator[int]:
+    def advance(self, steps: int) -> Iterator[int]:
         """Take all the steps, yielding how many each round of calls took."""
-        shares, samples = self.schedule.shares(len(self.states)), self.schedule.samples
-        self._call(0, Span(0, 0, 0, 0, 1))  # compiles, before anything is timed
+        _, group, samples, capacity = self.schedule
+        shares, shared = self.schedule.shares(len(self.states)), (self.model, self.method, self.key)
         longest = BLOCK if len(shares) == 1 else 1  # lanes that share an image meet every step
-        step, wanted = 0, FIRST_CALL_PASSES * self.schedule.group // samples
+        step, wanted = 0, FIRST_CALL_PASSES * group // samples
         while True:
-            started, length = time.perf_counter(), min(max(wanted, 1), longest, steps - step)
-            spans = [Span(step, length, *share, samples) for share in shares]
-            calls = [
-                [pool.submit(self._call(chunk, span)) for span in spans]
-                for chunk in range(len(self.states))
-            ]
-            for chunk, futures in enumerate(calls):
-                self._record(chunk, [future.result() for future in futures], length)
+            length = min(max(wanted, 1), longest, steps - step)
+            spans = [np.array(Span(step, length, *share, samples), np.int32) for share in shares]
+            chunks = zip(self.states, self.ids, strict=True)
+            parts = [(*chunk, span) for chunk in chunks for span in spans]
+            calls = self.compiled.side_by_side(
+                capacity, programs.advance, shared, parts, group=group
+            )
+            started = time.perf_counter()  # after the compilation
+            outputs = list(calls)
+            for chunk in range(len(self.states)):
+                self._record(chunk, outputs[chunk * len(spans) : (chunk + 1) * len(spans)], length)
             elapsed, step = time.perf_counter() - started, step + length
             yield length
             if step == steps:

@@ -22,11 +22,11 @@ _START, _NOISE, _MODEL = range(3)
 class Span(NamedTuple):
     """Which steps to take, and which of each step's `samples` noise samples to measure."""
 
-    first_step: int
-    steps: int
-    first_sample: int
-    end_sample: int
-    samples: int
+    first_step: Any
+    steps: Any
+    first_sample: Any
+    end_sample: Any
+    samples: Any
 
 
 def _stream(key: Array, ids: Array, use: int) -> Array:
@@ -92,18 +92,19 @@ def measure(
 def advance(
     model: Classifier,
     method: Method,
-    states: State,
     key: Array,
+    states: State,
     ids: Array,
-    span: Span,
+    bounds: Array,
     *,
     group: int,
 ) -> tuple[State, Terms, tuple[Any, Terms]]:
     """Take steps, with `group` samples of each image in the network at a time.
 
-    Returns the states, (BLOCK, images) rows of history, and what the last step measured.
+    `bounds` is a `Span`. Returns the states, (BLOCK, images) rows of history, and what the last
+    step measured.
     """
-    nothing = _nothing_measured(method, states)
+    span, nothing = Span(*bounds), _nothing_measured(method, states)
 
     def take_step(index: Array, carry: Any) -> Any:
         params, optimizer_state, history, _ = carry

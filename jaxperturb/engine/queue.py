@@ -4,15 +4,15 @@ No choice here depends on the clock, so a run that is repeated gives the same bi
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Programs, take_rows
+from jaxperturb.batching import take_rows
 from jaxperturb.classifier import Classifier
+from jaxperturb.compiled import Programs
 from jaxperturb.engine import slots
 from jaxperturb.engine.loop import CALL_SECONDS
 from jaxperturb.engine.method import Task
@@ -110,12 +110,8 @@ class Queue:
         width: int,
     ) -> list[Pool]:
         static = {"slots": width, "samples": self.samples, "group": self.group}
-        calls = [
-            self.compiled.bind(slots.work, self.model, method, pool, key, turns, least, **static)
-            for pool in pools
-        ]
-        with ThreadPoolExecutor(self.lanes) as threads:
-            return list(threads.map(lambda call: jax.block_until_ready(call()), calls))
+        shared, parts = (self.model, method, key, turns, least), [(pool,) for pool in pools]
+        return list(self.compiled.side_by_side(self.capacity, slots.work, shared, parts, **static))
 
 
 def _deal(held: np.ndarray, taken: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

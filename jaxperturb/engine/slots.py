@@ -55,10 +55,10 @@ def outcomes(method: StoppingMethod, pool: Pool) -> Any:
 def work(
     model: Classifier,
     method: StoppingMethod,
-    pool: Pool,
     key: Array,
     turns: int,
     least: int,
+    pool: Pool,
     *,
     slots: int,
     samples: int,

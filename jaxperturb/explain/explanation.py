@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxperturb.checks import NotFiniteError
 from jaxperturb.pytrees import pytree
 
 
@@ -42,9 +43,7 @@ def target_probability(logits: Any, targets: Any) -> np.ndarray:
 def make_explanation(maps: dict[str, Any], targets: Any, logits: Any, history: Any) -> Explanation:
     """From a method's "mask", "saliency" and "perturbed", and the untouched images' logits."""
     if not (finite := np.isfinite(maps["mask"]).reshape(len(logits), -1).all(1)).all():
-        raise FloatingPointError(
-            f"The model's gradient is NaN or infinite at image {finite.argmin()}."
-        )
+        raise NotFiniteError("The model's gradient is NaN or infinite", finite.argmin())
     fields: dict[str, Any] = maps | {
         "predictions": np.asarray(logits).argmax(1).astype(np.int32),
         "probability": target_probability(logits, targets),

@@ -6,13 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
 from jaxperturb.checks import check_count
 from jaxperturb.gabor.lipschitz import Bound, gabor_lipschitz
 from jaxperturb.ops import gabor
 from jaxperturb.ops.windows import Pair, Window
+
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError(
+        "GaborLayer needs Flax, and a JAX that Flax supports. The extra `flax` installs both."
+    ) from error
 
 _MOST = 2**16
 

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
 
 from jaxperturb.attack.pgd import pgd
 from jaxperturb.checks import as_pixels
 from jaxperturb.classifier import Classifier
+from jaxperturb.compiled import WHOLE, on_each_device
 from jaxperturb.gabor.builder import KEY, Norm
 from jaxperturb.gabor.lipschitz import sigma_regularizer
 from jaxperturb.gabor.network import GaborNetwork, Weights
@@ -33,7 +35,7 @@ class Progressing(NamedTuple):
 class Step:
     """One step's settings. `adversarial_steps` of 0 trains on the images as they are."""
 
-    key: Array
+    seed: Any
     lr: float
     momentum: float
     weight_decay: float
@@ -43,6 +45,7 @@ class Step:
     device: jax.Device = static(default=None)
     augment: Augmentation = static(default="none")
     adversarial_steps: int = static(default=0)
+    mesh: Mesh | None = static(default=None)
 
 
 def augmented(images: Array, key: Array, how: Augmentation) -> Array:
@@ -69,22 +72,31 @@ def _graph(network: GaborNetwork, device: jax.Device, training: bool) -> tuple[G
     return for_training(built.graph(), device, [norm.moments for norm in built.norms]), built.norms
 
 
+def _attacked(step: Step, model: Classifier, pixels: Array, labels: Array, key: Array) -> Array:
+    def attack(shared: Any, own: Any) -> Array:
+        (model, key, eps), (pixels, labels, ids) = shared, own
+        settings: dict[str, Any] = {"eps": eps, "steps": step.adversarial_steps, "ids": ids}
+        return pgd(model, pixels, labels, key=key, early_exit=False, **settings).adversarial
+
+    # Left to itself, XLA would gather the batch for the attack's choice of slots.
+    own = pixels, labels, jnp.arange(len(labels), dtype=jnp.uint32)
+    shared = model, key, step.adversarial_eps
+    return (on_each_device(attack, step.mesh) if step.mesh else attack)(shared, own)
+
+
 def take_step(
     step: Step, state: Progressing, images: Array, labels: Array
 ) -> tuple[Progressing, Array]:
     """SGD on a batch. Also returns its mean cross-entropy and accuracy, before the update."""
     network, (graph, norms) = step.network, _graph(step.network, step.device, True)
     crop_key, attack_key, dropout_key = jax.random.split(
-        jax.random.fold_in(step.key, state.steps), 3
+        jax.random.fold_in(jax.random.key(step.seed), state.steps), 3
     )
     pixels = as_pixels(augmented(images, crop_key, step.augment))
     evaluating, _ = _graph(network, step.device, False)
     model = Classifier(evaluating, state.weights, mean=network.mean, std=network.std)
     if step.adversarial_steps:
-        settings: dict[str, Any] = {"eps": step.adversarial_eps, "steps": step.adversarial_steps}
-        pixels = pgd(
-            model, pixels, labels, key=attack_key, early_exit=False, **settings
-        ).adversarial
+        pixels = _attacked(step, model, pixels, labels, attack_key)
 
     def loss(parameters: Weights) -> tuple[Array, Any]:
         weights = state.weights | parameters | {KEY: dropout_key}
@@ -125,4 +137,8 @@ def take_steps(
         moved, row = take_step(step, carry[0], images[index], labels[index])
         return moved, carry[1].at[index].set(row)
 
-    return lax.fori_loop(first, end, one, (state, figures))
+    found = lax.fori_loop(first, end, one, (state, figures))
+    # The next call takes this one's result, so XLA must not choose its layout.
+    return (
+        lax.with_sharding_constraint(found, NamedSharding(step.mesh, WHOLE)) if step.mesh else found
+    )

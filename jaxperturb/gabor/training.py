@@ -8,21 +8,25 @@ from typing import Any, NamedTuple, get_args
 import jax
 import numpy as np
 
-from jaxperturb.batching import Programs, Progress, map_in_order
+from jaxperturb.batching import Progress
 from jaxperturb.checks import check_choice, check_count, check_number
 from jaxperturb.classifier import Classifier
+from jaxperturb.compiled import Programs
 from jaxperturb.datasets import Dataset
 from jaxperturb.engine.loop import MAX_STEPS, strongly_typed
 from jaxperturb.gabor.network import GaborNetwork, Weights
+from jaxperturb.gabor.sharing import Sharing
 from jaxperturb.gabor.step import Augmentation, Progressing, Step, take_steps
 from jaxperturb.ops.devices import MEGABYTE, default_device
 from jaxperturb.ops.windows import ceil_div
+from jaxperturb.threads import map_in_order
 
 MAX_BATCH = 65_536
 # Images go to the device in blocks of about this size, so memory does not grow with the data.
 BLOCK_BYTES = 32 * MEGABYTE
 # XLA pages in its scratch memory on every call, so calls are kept about this long.
 CALL_SECONDS = 10.0
+CLUSTER_STEPS_IN_CALL = 32
 # No healthy network's cross-entropy comes near this.
 DIVERGED_LOSS = 1e4
 
@@ -155,11 +159,12 @@ class Epochs:
         batch_bytes = self.batch * int(np.prod(network.input_shape))
         self.block = ceil_div(self.steps, ceil_div(self.steps * batch_bytes, BLOCK_BYTES))
         self.compiled, self.steps_in_call = Programs(), 2
+        self.sharing = Sharing(self.batch)
 
     def _step(self, epoch: int) -> Step:
         recipe = self.recipe
         step = Step(
-            key=jax.random.key(recipe.seed),
+            seed=np.uint32(recipe.seed),
             lr=recipe.rate(epoch),
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
@@ -167,6 +172,7 @@ class Epochs:
             adversarial_eps=recipe.adversarial_eps,
             network=self.network,
             device=default_device(),
+            mesh=self.sharing.mesh,
             augment=recipe.augment,
             adversarial_steps=recipe.adversarial_steps * recipe.adversarial,
         )
@@ -182,22 +188,26 @@ class Epochs:
         def load(first: int) -> tuple[np.ndarray, np.ndarray]:
             # The last batch is filled from the start of the order, so that all have one shape.
             places = np.arange(first * self.batch, (first + self.block) * self.batch)
-            images, labels, _ = self.data.take(order.take(places, mode="wrap")).loaded()
+            rows = order.take(places.reshape(self.block, -1)[:, self.sharing.own], mode="wrap")
+            images, labels, _ = self.data.take(rows.ravel()).loaded()
             return images.reshape(self.block, -1, *images.shape[1:]), labels.reshape(self.block, -1)
 
         step, rows = self._step(epoch), []
         for first, block in zip(starts, map_in_order(load, starts, 1), strict=True):
-            arrays, count = jax.device_put(block), min(self.block, self.steps - first)
+            arrays, count = self.sharing.block(block), min(self.block, self.steps - first)
             figures, done = np.zeros((self.block, 2), np.float32), 0
             while done < count:
                 end = min(count, done + self.steps_in_call)
-                call = self.compiled.bind(take_steps, step, state, *arrays, figures, done, end)
+                arguments = step, state, *arrays, figures, done, end
+                program = self.compiled.find(take_steps, *arguments)
                 started = time.perf_counter()
-                state, figures = call()
+                state, figures = program(*arguments)
                 figures = np.asarray(figures)
                 seconds = (time.perf_counter() - started) / (end - done)
                 _check_loss(figures[:, 0], epoch)
                 done, self.steps_in_call = end, max(1, int(CALL_SECONDS / seconds))
+                if self.sharing.is_cluster:  # the hosts' clocks differ, and their calls must not
+                    self.steps_in_call = CLUSTER_STEPS_IN_CALL
                 if progress:
                     progress(epoch * self.steps + first + done, self.recipe.epochs * self.steps)
             rows.append(figures[:count])
@@ -217,6 +227,9 @@ def train(
     An epoch depends only on the run before it and on the recipe, so going on from a yielded run
     gives the same bits as never stopping. A diverging loss raises `FloatingPointError`.
 
+    The devices share each batch. After `jax.distributed.initialize` those are every host's, and
+    every host must make the same call.
+
     Args:
         start: A network, to start from its first weights, or a run to go on from.
         data, valid: The images to train on, and those that each epoch is scored on.
@@ -232,14 +245,16 @@ def _train(
     run: Training, data: Dataset, valid: Dataset, recipe: Recipe, progress: Progress | None
 ) -> Iterator[Training]:
     epochs = Epochs(run.network, data, recipe)
-    state = run.state
+    state = epochs.sharing.everywhere(run.state)
+    epochs.sharing.check_agreement(repr((recipe, run.epochs, data.images.shape)), data.labels)
     for epoch in range(run.epochs, recipe.epochs):
         state, (loss, accuracy) = epochs.run(state, epoch, progress)
-        valid_loss, valid_accuracy = score(run.network.classifier(state.weights), valid)
+        weights, momentum, steps = epochs.sharing.here(state)
+        valid_loss, valid_accuracy = score(run.network.classifier(weights), valid)
         _check_loss(valid_loss, epoch)
         row = Figures(
             recipe.rate(epoch), float(loss), valid_loss, 100 * float(accuracy), valid_accuracy
         )
         log, best = (*run.log, row), max(run.best_accuracy, valid_accuracy)
-        run = Training(run.network, *state[:2], epoch + 1, int(state.steps), log, best)
+        run = Training(run.network, weights, momentum, epoch + 1, int(steps), log, best)
         yield run

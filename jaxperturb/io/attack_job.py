@@ -1,50 +1,41 @@
 """What `jaxperturb attack` computes and saves for each image."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 
 from jaxperturb.attack.apgd import apgd
-from jaxperturb.attack.fool import fool
+from jaxperturb.attack.fool import PRESETS, fool
 from jaxperturb.attack.norms import LEVELS
 from jaxperturb.attack.pgd import pgd
 from jaxperturb.attack.search import Attack
 from jaxperturb.batching import Progress, take_rows
-from jaxperturb.checks import is_8_bit
-from jaxperturb.classes import class_name, short_name
+from jaxperturb.checks import check_number, is_8_bit
+from jaxperturb.classes import check_classes, class_name, short_name
 from jaxperturb.classifier import Classifier
 from jaxperturb.explain.explanation import target_probability
 from jaxperturb.io import pictures
-from jaxperturb.io.inputs import Input
+from jaxperturb.io.inputs import NO_LABEL, Input
+from jaxperturb.io.job import Job, Outcome, Row, Summary, all_settings
 from jaxperturb.io.run_folder import ADVERSARIAL
-from jaxperturb.io.runner import Job, Outcome
+from jaxperturb.presets import resolve
 
 ATTACKERS: dict[str, Callable[..., Attack]] = {"pgd": pgd, "apgd": apgd, "fool": fool}
-# Early exit needs images in waiting, so an attack takes this many times the usual batch.
-QUEUED_BATCHES = 16
+# Early exit needs images in waiting.
+QUEUED_WAVES = 16
 
 
-@dataclass
 class AttackJob(Job):
-    """Runs `settings["method"]` with `options`, in 8 bits wherever they can hold the attack.
-
-    Attributes:
-        classes: From the clean predictions and the inputs to the labels, or to the targets.
+    """Aims at a target, or else away from each input's label or prediction. It works in 8 bits
+    wherever they can hold the attack.
     """
 
-    model: Classifier
-    settings: Mapping[str, Any]
-    options: Mapping[str, Any]
-    classes: Callable[[np.ndarray, Sequence[Input]], np.ndarray]
-    successes: int = 0
-    floats: int = 0
-    unsound: int = 0
-
-    batches = QUEUED_BATCHES
+    waves = QUEUED_WAVES
     columns = (
         "prediction",
         "prediction_name",
@@ -61,21 +52,66 @@ class AttackJob(Job):
         "zero_gradient",
         "saved",
     )
+    verdicts = ("failed on a bad gradient", "attack failed", "attack succeeded")
+    scores = ("adversarial_probability", "probability", "distance", "steps")
+    legend = "Each attacked image, and its noise, amplified."
+
+    def __init__(
+        self,
+        model: Classifier,
+        method: str,
+        seed: int = 0,
+        *,
+        target: int | str | None = None,
+        random_target: bool = False,
+        floats: bool = False,
+        **given: Any,
+    ) -> None:
+        self.model, self.function = model, ATTACKERS[method]
+        targeted = target is not None or random_target
+        if target is not None and random_target:
+            raise ValueError("Give only one of --target and --random-target.")
+        if method == "fool" and not targeted:
+            raise ValueError("--method fool needs --target or --random-target.")
+        options = all_settings(self.function, given, ["targeted", "quantize"])
+        options |= resolve(PRESETS, **options) if method == "fool" else {}
+        check_number("eps", options["eps"])
+        self.options = (
+            options | {"key": seed} | ({} if method == "fool" else {"targeted": targeted})
+        )
+        self.settings = {
+            "command": "attack",
+            "method": method,
+            "targeted": targeted,
+            "target": target,
+            "floats": floats,
+            "seed": seed,
+            **options,
+        }
+
+    def _classes(self, images: np.ndarray, inputs: Sequence[Input]) -> np.ndarray | None:
+        """None stands for the predictions, which the attack finds by itself."""
+        model, seed, count = self.model, self.settings["seed"], self.model.class_count()
+        if not self.settings["targeted"]:
+            return None if inputs[0].label == NO_LABEL else np.array([i.label for i in inputs])
+        if inputs[0].label != NO_LABEL:
+            raise ValueError("Give only one of --target, --random-target and --labels.")
+        if (target := self.settings["target"]) is not None:
+            return check_classes("--target", target, len(inputs), count, model.class_names)
+        offsets = [np.random.default_rng([seed, item.id]).integers(1, count) for item in inputs]
+        logits = model(images, key=seed, ids=[item.id for item in inputs])
+        return (np.asarray(logits).argmax(1) + offsets) % count
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
-    ) -> Iterator[Outcome]:
-        ids = np.array([item.id for item in inputs])
-        logits = np.asarray(self.model(images, key=self.options["key"], ids=ids))
-        classes = self.classes(logits.argmax(1), inputs)
+    ) -> Callable[[int], Outcome]:
+        ids, classes = np.array([item.id for item in inputs]), self._classes(images, inputs)
 
         def attack(wanted: np.ndarray, **more: Any) -> dict[int, Attack]:
             if not len(rows := np.flatnonzero(wanted)):
                 return {}
-            function = ATTACKERS[self.settings["method"]]
-            found = function(
-                self.model, images[rows], classes[rows], ids=ids[rows], **self.options, **more
-            )
+            chosen = take_rows((images, classes), slice(None) if wanted.all() else rows)
+            found = self.function(self.model, *chosen, ids=ids[rows], **self.options, **more)
             found = jax.device_get(found)
             return {row: take_rows(found, place) for place, row in enumerate(rows.tolist())}
 
@@ -88,27 +124,19 @@ class AttackJob(Job):
         def outcome(row: int) -> Outcome:
             as_floats = row not in rounded or (row in exact and bool(exact[row].success))
             found = (exact if as_floats else rounded)[row]
-            return self._outcome(
-                inputs[row], images[row], logits[row], classes[row], found, as_floats
-            )
+            goal = found.input_logits.argmax() if classes is None else classes[row]
+            saved = f"{ADVERSARIAL}/{inputs[row].name}.{'npy' if as_floats else 'png'}"
+            return self._outcome(images[row], goal, found, saved)
 
-        return map(outcome, range(len(inputs)))
+        return outcome
 
-    def _outcome(
-        self,
-        item: Input,
-        image: np.ndarray,
-        logits: np.ndarray,
-        goal: int,
-        found: Any,
-        as_floats: bool,
-    ) -> Outcome:
-        self.successes += bool(found.success)
-        self.floats += as_floats
-        self.unsound += bool(not found.success and (found.nonfinite or found.zero_gradient))
-        names, before, after = self.model.class_names, int(logits.argmax()), found.predictions
-        sure, surer = target_probability([logits, found.logits], [before, after])
-        saved = f"{ADVERSARIAL}/{item.name}.{'npy' if as_floats else 'png'}"
+    def _outcome(self, image: np.ndarray, goal: Any, found: Any, saved: str) -> Outcome:
+        names, before, after = (
+            self.model.class_names,
+            found.input_logits.argmax(),
+            found.predictions,
+        )
+        sure, surer = target_probability([found.input_logits, found.logits], [before, after])
         row = {
             "prediction": before,
             "prediction_name": class_name(before, names),
@@ -124,27 +152,42 @@ class AttackJob(Job):
             "zero_gradient": found.zero_gradient,
             "saved": saved,
         }
-        noise, gain = pictures.amplified(found.adversarial - image)
-        figure = pictures.side_by_side(
-            {
+
+        def figures() -> Mapping[str, Image.Image]:
+            noise, gain = pictures.amplified(found.adversarial - image)
+            panels = {
                 f"Original\n{short_name(before, names)}: {sure:.1%}": image,
                 f"Noise\n× {gain:.3g}, around grey": noise,
                 f"Result\n{short_name(after, names)}: {surer:.1%}": found.adversarial,
             }
-        )
-        arrays = {"image": image, "adversarial": found.adversarial}
-        return Outcome(row, arrays, {"figure": figure}, {saved: found.adversarial})
+            return {"figure": pictures.side_by_side(panels)}
 
-    def finish(self, folder: Path) -> list[str]:
-        lines = [f"The attack succeeded on {self.successes} image(s)."]
-        if self.floats and not self.settings["floats"]:
-            lines.append(
-                f"8 bits could not hold the attack on {self.floats} image(s), so those are saved "
-                "as floats, in .npy files."
+        preview = pictures.attack_preview(image, found.adversarial)
+        arrays = {"image": image, "adversarial": found.adversarial}
+        return Outcome(row, preview, figures, arrays, {saved: found.adversarial})
+
+    def verdict(self, row: Row) -> str:
+        return self.verdicts[
+            2 if row["success"] else not (row["nonfinite"] or row["zero_gradient"])
+        ]
+
+    def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
+        counts = Counter[str]()
+        for row in rows:
+            counts.update(
+                successes=int(row["success"]),
+                saved_as_floats=int(row["saved"].endswith(".npy")),
+                bad_gradients=int(self.verdict(row) == self.verdicts[0]),
             )
-        if self.unsound:
+        lines = [f"The attack succeeded on {counts['successes']} image(s)."]
+        if counts["saved_as_floats"] and not self.settings["floats"]:
             lines.append(
-                f"Warning: on {self.unsound} image(s) it failed with gradients that were zero or "
-                "not finite, which does not show that they are robust."
+                f"8 bits could not hold the attack on {counts['saved_as_floats']} image(s), so "
+                "those are saved as floats, in .npy files."
             )
-        return lines
+        if counts["bad_gradients"]:
+            lines.append(
+                f"Warning: on {counts['bad_gradients']} image(s) it failed with gradients that "
+                "were zero or not finite, which does not show that they are robust."
+            )
+        return Summary(lines, counts)

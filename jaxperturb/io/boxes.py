@@ -1,6 +1,7 @@
 """A JSON file of object boxes, for the pointing game."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxperturb.checks import some
 from jaxperturb.classifier import Classifier
+from jaxperturb.io.fingerprints import fingerprint
 from jaxperturb.io.images import fit_boxes
 from jaxperturb.io.inputs import Input
 from jaxperturb.preprocessing import Fit
@@ -23,12 +25,13 @@ class BoxFile:
             raise ValueError(f"{path} is not JSON: {error}") from error
         if not isinstance(entries, dict):
             raise ValueError(f"{path} must map each file's name to its list of boxes.")
+        self.fingerprint = fingerprint(entries)
         self._fit, self._entries = fit, {_parts(name): own for name, own in entries.items()}
         names = [name for item in inputs if (name := self._entry_name(item))]
         if not names:
             raise ValueError(f"{path} names none of the images. It has {some(list(entries))}.")
         if len(set(names)) < len(names):
-            shared = "/".join(max(names, key=names.count))
+            shared = "/".join(Counter(names).most_common(1)[0][0])
             raise ValueError(f"In {path}, {shared} fits several images. Put its folder before it.")
 
     def _entry_name(self, item: Input) -> tuple[str, ...]:

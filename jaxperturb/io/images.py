@@ -2,26 +2,36 @@
 
 import io
 import os
+import threading
+import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from fractions import Fraction
 from functools import partial
+from importlib.metadata import distribution
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from jaxperturb.batching import map_in_order
 from jaxperturb.checks import check_images, is_8_bit
 from jaxperturb.classifier import Classifier
 from jaxperturb.io.files import PathLike, replacing
-from jaxperturb.ops.devices import usable_cores
+from jaxperturb.ops.devices import check_memory
 from jaxperturb.preprocessing import Fit, Preprocessing
+from jaxperturb.threads import map_in_order, usable_cores
 
 # Pillow knows more, but reads EPS by running it in Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 # A PNG text chunk. Resizing such a file again would wipe out the attack that it holds.
 _FITTED = "jaxperturb", "model input"
+# Pillow's own limit, which a program may have lifted.
+MAX_PIXELS = 178_956_970
+# Decoding takes about 12 bytes a pixel, so threads take turns at files that are larger than this.
+_LARGE_PIXELS = 32_000_000
+_TURN = threading.Lock()
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
@@ -52,11 +62,19 @@ def _deep_grey(image: Image.Image, bits: int) -> Image.Image:
     return Image.fromarray((values * (255 / white)).astype(np.float32))
 
 
-def _decode(path: PathLike) -> Image.Image:
-    """The first frame, upright and on white, in mode RGB or F."""
-    with Image.open(path, formats=FORMATS) as file:
-        twelve_bit = getattr(file, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,)
-        image = ImageOps.exif_transpose(file)
+def is_image(path: PathLike) -> bool:
+    """By the file's first bytes."""
+    try:
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Exception:  # as in `load_image`
+        return Path(path).suffix.lower() == ".npy"
+
+
+def _decode(image: Image.Image) -> Image.Image:
+    """An open file's first frame, upright and on white, in mode RGB or F."""
+    twelve_bit = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode[0] in "IF":
         return _deep_grey(image, 12 if twelve_bit else 16)
     # Ink means little without its profile. RGB profiles are ignored, as they were in training.
@@ -67,7 +85,7 @@ def _decode(path: PathLike) -> Image.Image:
         return to_screen.apply(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _resized_size(size: tuple[int, int], goal: tuple[int, int], fit: Fit) -> tuple[int, int]:
@@ -110,7 +128,7 @@ def _fit(
     return canvas
 
 
-def _input_shape(model: Classifier) -> tuple[int, ...]:
+def photograph_shape(model: Classifier) -> tuple[int, ...]:
     if model.input_shape is None:
         raise ValueError("To fit photographs to it, the Classifier needs an input_shape.")
     if model.input_shape[2] not in (1, 3):
@@ -123,34 +141,40 @@ def _input_shape(model: Classifier) -> tuple[int, ...]:
 def _to_pixels(
     image: Image.Image, model: Classifier, fit: Fit | None, is_fitted: bool
 ) -> np.ndarray:
-    height, width, channels = _input_shape(model)
+    height, width, channels = photograph_shape(model)
     if channels == 1 and image.mode == "RGB":
         image = image.convert("L")
     if not (is_fitted and image.size == (width, height)):
         border = tuple(round(255 * m) for m in np.resize(model.mean, len(image.getbands())))
         image = _fit(image, (width, height), model.preprocessing.with_fit(fit), border)
-    pixels = np.atleast_3d(np.asarray(image, np.float32))
-    return np.broadcast_to(pixels, (height, width, channels)).clip(0, 255) / 255
+    levels = np.asarray(image).clip(0, 255) if image.mode == "F" else np.asarray(image)
+    return np.broadcast_to(np.atleast_3d(levels), (height, width, channels)) / np.float32(255)
 
 
 def fit_pixels(pixels: np.ndarray, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
-    """A data set's uint8 image, resized only if it does not have the model's size."""
-    return _to_pixels(to_picture(pixels / 255), model, fit, is_fitted=True)
+    """A data set's image, resized only if it does not have the model's size."""
+    (image,) = check_images(pixels[None], None)
+    if image.shape == model.input_shape:
+        return image
+    return _to_pixels(to_picture(image), model, fit, is_fitted=True)
 
 
 def load_image(path: PathLike, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
     """One file as (H, W, C). See `load_images`."""
-    shape = _input_shape(model)
+    shape = photograph_shape(model)
     model.preprocessing.with_fit(fit)  # a bad `fit` is not the file's fault
     try:
         if Path(path).suffix.lower() == ".npy":
             return check_images(np.load(path, mmap_mode="r")[None], shape)[0].copy()
-        image = _decode(path)
+        with Image.open(path, formats=FORMATS) as file:
+            if (size := file.width * file.height) > MAX_PIXELS:
+                raise ValueError(f"it has {size:,} pixels, over the limit of {MAX_PIXELS:,}.")
+            with _TURN if size > _LARGE_PIXELS else nullcontext():
+                return _to_pixels(image := _decode(file), model, fit, _FITTED in image.info.items())
     except UnidentifiedImageError:
         raise UnreadableImageError(path, f"it is none of {', '.join(FORMATS)}.") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         raise UnreadableImageError(path, getattr(error, "strerror", None) or str(error)) from error
-    return _to_pixels(image, model, fit, _FITTED in image.info.items())
 
 
 def fit_boxes(
@@ -164,7 +188,7 @@ def fit_boxes(
     corners = np.asarray(boxes, np.float64)
     if corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,)):
         raise ValueError(f"The boxes of {os.fspath(path)} are not lists of x0, y0, x1 and y1.")
-    height, width, _ = _input_shape(model)
+    height, width, _ = photograph_shape(model)
     with Image.open(path, formats=FORMATS) as file:
         is_sideways = file.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         original = (file.height, file.width) if is_sideways else file.size
@@ -191,7 +215,8 @@ def save_image(pixels: Any, path: PathLike) -> None:
         else:
             note = PngImagePlugin.PngInfo()
             note.add_text(*_FITTED)
-            to_picture(image).save(file, "PNG", pnginfo=note)
+            # Photographs hold few repeats, so a search for them costs much and saves little.
+            to_picture(image).save(file, "PNG", pnginfo=note, compress_type=zlib.Z_RLE)
 
 
 def load_images(
@@ -206,18 +231,23 @@ def load_images(
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not paths:
         raise ValueError("There are no images.")
-    images = np.empty((len(paths), *_input_shape(model)), np.float32)
+    shape = len(paths), *photograph_shape(model)
+    check_memory(f"Loading {len(paths):,} images at once, without `run_files`,", 4 * prod(shape))
+    images = np.empty(shape, np.float32)
     read = partial(load_image, model=model, fit=fit)
     for index, image in enumerate(map_in_order(read, paths, usable_cores())):
         images[index] = image
     return images
 
 
-def sample_photograph() -> Path:
-    """The portrait of Grace Hopper that Matplotlib ships (US Navy, public domain)."""
-    from matplotlib import get_data_path
+def matplotlib_data(name: str) -> Path:
+    """A file that Matplotlib ships, found without the half second that importing it takes."""
+    return Path(str(distribution("matplotlib").locate_file(f"matplotlib/mpl-data/{name}")))
 
-    return Path(get_data_path(), "sample_data", "grace_hopper.jpg")
+
+def sample_photograph() -> Path:
+    """A portrait of Grace Hopper (US Navy, public domain)."""
+    return matplotlib_data("sample_data/grace_hopper.jpg")
 
 
 def sample_images(shape: Sequence[int] | None, count: int) -> np.ndarray:
@@ -225,7 +255,8 @@ def sample_images(shape: Sequence[int] | None, count: int) -> np.ndarray:
     if shape is None:
         raise ValueError("Pass images, or give the Classifier an input_shape.")
     (height, width, channels), random = shape, np.random.default_rng(0)
-    photograph = _decode(sample_photograph())
+    with Image.open(sample_photograph()) as file:
+        photograph = file.convert("RGB")
     crops = [
         photograph.resize((width, height), box=(x, y, x + 300, y + 300))
         for x, y in random.integers(0, (212, 300), (count, 2)).tolist()

@@ -11,8 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from jaxperturb.classifier import Classifier
 from jaxperturb.datasets import Dataset
 from jaxperturb.io.run_folder import ADVERSARIAL, RESTORED, is_run_folder
+
+NO_LABEL = -1
 
 
 class Input(NamedTuple):
@@ -24,15 +27,15 @@ class Input(NamedTuple):
         id: Seeds the image's noise. It follows from the path below the folder that was named, or
             from the file's own name, so it does not change with the other inputs.
         folder: The first folder below the one that was named, or else the file's own.
-        label: Its true class, or -1 where that is not known.
-        pixels: The uint8 image itself, if it is from a data set and has no file.
+        label: Its true class, if that is known.
+        pixels: The image itself, if it is from a data set and has no file.
     """
 
     path: Path
     name: str
     id: int
     folder: str = ""
-    label: int = -1
+    label: int = NO_LABEL
     pixels: np.ndarray | None = None
 
 
@@ -88,8 +91,14 @@ def find_inputs(arguments: Sequence[Path]) -> tuple[list[Input], list[Path]]:
     return inputs, skipped
 
 
-def dataset_inputs(name: str, dataset: Dataset) -> list[Input]:
-    """Each image's id is its position."""
+def dataset_inputs(name: str, dataset: Dataset, model: Classifier) -> list[Input]:
+    """Each image's id is its position, and its label is in the model's order of classes."""
+    dataset.check(name)
+    names, known = list(dataset.class_names or ()), model.class_names or ()
+    if names and len(names) != model.class_count():
+        raise ValueError(f"{name} has {len(names)} classes, and the model {model.class_count()}.")
+    if names and set(known) == set(names):
+        dataset = dataset._replace(labels=np.take([known.index(n) for n in names], dataset.labels))
     digits = len(str(len(dataset.labels)))
     return [
         Input(Path(name, str(index)), f"{index:0{digits}}", index, label=int(label), pixels=image)

@@ -5,13 +5,17 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
 
 from jaxperturb.classes import find_class
-from jaxperturb.io.inputs import Input
+from jaxperturb.io.files import PathLike
+from jaxperturb.io.images import is_image
+from jaxperturb.io.inputs import NO_LABEL, Input
 
+FOLDERS = "folders"
 MAX_TABLE_BYTES = 256 * 2**20
 SEPARATORS = ",;\t| "
 # A column of labels goes by one of these names, in this order of preference.
@@ -53,7 +57,11 @@ def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[int]:
     """By each folder's name. Where the model has no names but one class for each folder, the
     folders count in sorted order, as in torchvision's ImageFolder.
     """
-    folders = [item.folder for item in inputs]
+    with_images: set[str] = set()
+    for item in inputs:
+        if item.folder not in with_images and is_image(item.path):
+            with_images.add(item.folder)
+    folders = [item.folder for item in inputs if item.folder in with_images]
     distinct = sorted(set(folders))
     in_order = {name: index for index, name in enumerate(distinct)}
     can_count = not classes.names and len(distinct) == classes.size
@@ -71,7 +79,7 @@ def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[int]:
             "The folders' numbers may be class indices, or names that ImageFolder sorted as text. "
             "List them in the model's order in a file, and pass it as --class-names."
         )
-    return [indices[folder] for folder in folders]
+    return [indices.get(item.folder, NO_LABEL) for item in inputs]
 
 
 def _path_key(text: str) -> str:
@@ -179,7 +187,9 @@ def labels_from_table(
                 f"{inputs[others[0]].path}. Give its folder too."
             )
         given[first] += filter(None, row[label_column:][:1])
-    if missing := [item.path for number, item in enumerate(inputs) if not given[number]]:
+    unlabelled = (item.path for number, item in enumerate(inputs) if not given[number])
+    # A stray file that is no image gets its own row of the results, and needs no label.
+    if missing := list(dropwhile(lambda file: not is_image(file), unlabelled)):
         raise ValueError(f"{path} has no label for {len(missing)} image(s), such as {missing[0]}.")
     try:
         indices = classes.indices([label for labels in given.values() for label in labels])
@@ -190,4 +200,15 @@ def labels_from_table(
             raise ValueError(
                 f"{path} gives {inputs[number].path} the labels {' and '.join(labels)}."
             )
-    return [indices[given[number][0]] for number in range(len(inputs))]
+    return [indices[own[0]] if (own := given[n]) else NO_LABEL for n in range(len(inputs))]
+
+
+def labelled(
+    inputs: Sequence[Input], classes: Classes, labels: PathLike, column: str | None
+) -> list[Input]:
+    """The inputs with their labels, from the table at `labels`, or from their folders."""
+    if labels == FOLDERS:
+        found = labels_from_folders(inputs, classes)
+    else:
+        found = labels_from_table(Path(labels), inputs, classes, column)
+    return [item._replace(label=label) for item, label in zip(inputs, found, strict=True)]

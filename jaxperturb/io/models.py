@@ -1,6 +1,7 @@
 """Converted models as safetensors files, which open without PyTorch and run no code."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -50,6 +51,11 @@ def _description(path: PathLike) -> str | None:
 
 def is_saved_model(path: PathLike) -> bool:
     return _description(path) is not None
+
+
+def check_unchanged(path: PathLike, options: Collection[str]) -> None:
+    if options:
+        raise ValueError(f"{path} is already converted, so {', '.join(options)} cannot change.")
 
 
 def _tuples(value: Any) -> Any:

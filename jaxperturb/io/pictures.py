@@ -2,23 +2,35 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 
+import cv2
 import numpy as np
-from matplotlib import colormaps, get_data_path
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
-from jaxperturb.io.images import to_picture
+from jaxperturb.io.images import matplotlib_data, to_picture
 from jaxperturb.ops.windows import ceil_div
 
-_PANEL_SIDE, _THUMBNAIL_SIDE = 224, 160
+_PANEL_SIDE, _THUMBNAIL_SIDE, _PREVIEW_SIDE = 224, 160, 128
+
+
+def small(pixels: np.ndarray) -> np.ndarray:
+    """(H, W) or (H, W, C) at a preview's size, with three channels if it has any."""
+    height, width = pixels.shape[:2]
+    factor = ceil_div(max(height, width), _PREVIEW_SIDE)  # whole ones are several times faster
+    size = max(1, width // factor), max(1, height // factor)
+    shrunk = cv2.resize(np.asarray(pixels, np.float32), size, interpolation=cv2.INTER_AREA)
+    return shrunk if shrunk.ndim == pixels.ndim else np.dstack([shrunk] * 3)
+
+
+@cache
+def _jet() -> np.ndarray:
+    levels = np.arange(256, dtype=np.uint8)
+    return cv2.applyColorMap(levels, cv2.COLORMAP_JET)[:, 0, ::-1] / np.float32(255)
 
 
 def heat_map(saliency: np.ndarray) -> np.ndarray:
     """Blue for 0, through green, to red for 1."""
-    return colormaps["jet"](saliency)[..., :3]
+    return _jet().take(np.intp(256 * np.asarray(saliency)), 0, mode="clip")
 
 
 def overlay(image: np.ndarray, saliency: np.ndarray) -> np.ndarray:
@@ -32,6 +44,11 @@ def amplified(noise: np.ndarray) -> tuple[np.ndarray, float]:
     return 0.5 + gain * noise, gain
 
 
+def attack_preview(image: np.ndarray, adversarial: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    attacked = small(adversarial)
+    return attacked, amplified(attacked - small(image))[0]
+
+
 def boxed(image: np.ndarray, box: np.ndarray) -> np.ndarray:
     """The image with a red outline on the (top, left, bottom, right) box, unless that is empty."""
     picture, (top, left, bottom, right) = to_picture(image).convert("RGB"), box.tolist()
@@ -41,16 +58,9 @@ def boxed(image: np.ndarray, box: np.ndarray) -> np.ndarray:
     return np.asarray(picture) / 255
 
 
-def render(figure: Figure) -> Image.Image:
-    """Through Agg directly: pyplot keeps global state, and may want a display."""
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-
-
 @cache
 def _font() -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
+    return ImageFont.truetype(matplotlib_data("fonts/ttf/DejaVuSans.ttf"), 14)
 
 
 def side_by_side(panels: Mapping[str, np.ndarray]) -> Image.Image:
@@ -86,30 +96,3 @@ def grid_of(lines: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]]) -> Im
             sheet.paste(to_picture(pixels).resize(size, Image.Resampling.BOX), (x, y))
             draw.text((x, y + size[1] + 1), caption, "black", _font())
     return sheet
-
-
-def loss_plot(history: Mapping[str, np.ndarray]) -> Image.Image:
-    """A panel for each term, since their scales differ by orders of magnitude."""
-    figure = Figure((2.9 * len(history), 2.8), dpi=100)
-    figure.subplots_adjust(0.05, 0.17, 0.99, 0.88, wspace=0.32)
-    (row,) = figure.subplots(1, len(history), squeeze=False)
-    for axes, name in zip(row, sorted(history, key=lambda name: name != "loss"), strict=True):
-        axes.plot(history[name], marker="." if len(history[name]) < 20 else None)
-        axes.set(title=name, xlabel="step")
-        axes.locator_params(nbins=4)
-    return render(figure)
-
-
-def line_plots(
-    x: np.ndarray, x_label: str, panels: Mapping[str, Mapping[str, np.ndarray]]
-) -> Image.Image:
-    """A panel for each y label, with a named line for each series."""
-    figure = Figure((5.2 * len(panels), 3.8), dpi=100, layout="constrained")
-    (row,) = figure.subplots(1, len(panels), squeeze=False)
-    for axes, (y_label, lines) in zip(row, panels.items(), strict=True):
-        for name, y in lines.items():
-            axes.plot(x, y, marker="o" if len(x) < 30 else None, label=name)
-        axes.set(xlabel=x_label, ylabel=y_label)
-        axes.grid(alpha=0.3)
-        axes.legend()
-    return render(figure)

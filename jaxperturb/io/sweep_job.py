@@ -1,7 +1,10 @@
 """A sweep's contact sheet, and what `jaxperturb sweep` computes and saves."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import inspect
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,23 @@ from PIL import Image
 from jaxperturb.attack.search import Attack
 from jaxperturb.batching import Progress
 from jaxperturb.classifier import Classifier
+from jaxperturb.defend.removal import remove_patch
+from jaxperturb.explain.scores import score_maps
 from jaxperturb.io import pictures
-from jaxperturb.io.inputs import Input
-from jaxperturb.io.run_folder import SWEEP_SHEET, SWEEP_TABLE, write_rows
-from jaxperturb.io.runner import Job, Outcome
+from jaxperturb.io.attack_job import ATTACKERS
+from jaxperturb.io.boxes import BoxFile
+from jaxperturb.io.explain_job import EXPLAINERS
+from jaxperturb.io.inputs import NO_LABEL, Input
+from jaxperturb.io.job import Job, Outcome, Row, Summary
+from jaxperturb.io.run_folder import PICTURES, SWEEP_SHEET, SWEEP_TABLE
+from jaxperturb.io.tables import write_table
 from jaxperturb.sweeps import Run, Sweep, sweep
 
+SWEPT: dict[str, Callable[..., Any]] = {
+    **{name: explainer.function for name, explainer in EXPLAINERS.items()},
+    **ATTACKERS,
+    "defend": remove_patch,
+}
 # A larger sheet is too big to look at. The table always has everything.
 SHEET_IMAGES, SHEET_RUNS = 8, 48
 
@@ -53,37 +67,83 @@ def contact_sheet(found: Sweep, rows: Sequence[int] = range(SHEET_IMAGES)) -> Im
     return pictures.grid_of(lines)
 
 
-@dataclass
 class SweepJob(Job):
-    """Runs `sweep(method, ...)`. `arguments` gives the classes and keywords for a batch."""
-
-    model: Classifier
-    settings: Mapping[str, Any]
-    method: Callable[..., Any]
-    arguments: Callable[[Sequence[Input]], dict[str, Any]]
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    sheets: list[Image.Image] = field(default_factory=list)
+    """Runs `sweep` over the settings in `values` that have several, and fixes the others."""
 
     columns = ("runs",)
+    verdicts = ("swept",)
+    scores = ()
+    legend = "Each image, and its first run."
+
+    def __init__(
+        self,
+        model: Classifier,
+        method: str,
+        values: Mapping[str, Sequence[Any]],
+        seeds: int,
+        target: int | str | None,
+        scores: bool,
+        boxes: BoxFile | None,
+    ) -> None:
+        self.model, self.function, self.boxes = model, SWEPT[method], boxes
+        self.options = {
+            "grid": {name: own for name, own in values.items() if len(own) > 1},
+            "seeds": range(seeds),
+            **{name: own[0] for name, own in values.items() if len(own) == 1},
+        }
+        if target is not None and "targeted" in inspect.signature(self.function).parameters:
+            self.options["targeted"] = True
+        self.settings = {
+            "command": "sweep",
+            "method": method,
+            "set": values,
+            "seeds": seeds,
+            "target": target,
+            "scores": scores or boxes is not None,
+            "boxes": boxes and boxes.fingerprint,
+        }
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
-    ) -> Iterator[Outcome]:
-        ids = [item.id for item in inputs]
+    ) -> Callable[[int], Outcome]:
+        labels = [item.label for item in inputs]
+        score = partial(
+            score_maps, boxes=self.boxes.fitted(inputs, self.model) if self.boxes else None
+        )
         found = sweep(
-            self.method, self.model, images, ids=ids, progress=progress, **self.arguments(inputs)
+            self.function,
+            self.model,
+            images,
+            self.settings["target"] if NO_LABEL in labels else labels,
+            score=score if self.settings["scores"] else None,
+            ids=[item.id for item in inputs],
+            progress=progress,
+            **self.options,
         )
-        for row in sorted(found.table(), key=lambda row: row["image"]):
-            item = inputs[row.pop("image")]
-            self.rows.append({"file": str(item.path), "name": item.name, **row})
-        self.sheets = self.sheets or [contact_sheet(found)]
-        return (
-            Outcome({"runs": len(found.runs)}, {}, {"sweep": contact_sheet(found, [row])}, {})
-            for row in range(len(inputs))
-        )
+        details = defaultdict(list)
+        for line in found.table():
+            details[line.pop("image")].append(line)
 
-    def finish(self, folder: Path) -> list[str]:
-        columns = list({name: None for row in self.rows for name in row})
-        write_rows(folder / SWEEP_TABLE, columns, self.rows, header=True)
-        self.sheets[0].save(folder / SWEEP_SHEET)
-        return [f"Table: {folder / SWEEP_TABLE}", f"Contact sheet: {folder / SWEEP_SHEET}"]
+        def outcome(row: int) -> Outcome:
+            def figures() -> Mapping[str, Image.Image]:
+                drawn = {"sweep": contact_sheet(found, [row])}
+                return drawn if row else drawn | {"batch": contact_sheet(found)}
+
+            panels = images[row], _panel(found.runs[0], images[row], row)[0]
+            preview = list(map(pictures.small, panels))
+            return Outcome({"runs": len(found.runs)}, preview, figures, details=details[row])
+
+        return outcome
+
+    def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
+        table = [
+            {"file": row["file"], "name": row["name"], **line}
+            for row in rows
+            for line in row["details"]
+        ]
+        write_table(folder / SWEEP_TABLE, list({name: 0 for row in table for name in row}), table)
+        sheets = sorted((folder / PICTURES).glob("*/batch.png"))[:1]
+        for sheet in sheets:
+            shutil.copyfile(sheet, folder / SWEEP_SHEET)
+        lines = [f"{SWEEP_TABLE} has {len(table)} rows, one for each image and run."]
+        return Summary(lines, {"rows": len(table)}, [SWEEP_SHEET] * len(sheets))

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.gabor.training import Figures, Training
-from jaxperturb.io import pictures
+from jaxperturb.io import plots
 from jaxperturb.io.files import remove_leftovers, replacing
 from jaxperturb.io.run_folder import CURVE_PLOT, CURVE_TABLE, is_run_folder
 
@@ -73,7 +73,7 @@ class TrainFolder:
         }
         epochs = np.arange(run.epochs - len(run.log), run.epochs) + 1
         with replacing(self.path / _PLOT) as path:
-            pictures.line_plots(epochs, "epoch", panels).save(path)
+            plots.line_plots(epochs, "epoch", panels).save(path)
 
     def write_filters(self, run: Training) -> None:
         """The first Gabor layer's bank, a row for each family, each filter on its own scale."""

@@ -1,11 +1,16 @@
 """What a device can take: how many streams of work, and how many images in each."""
 
-import os
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import psutil
+
+from jaxperturb.threads import usable_cores
 
 MEGABYTE = 2**20
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Footprint(NamedTuple):
@@ -24,13 +29,14 @@ class Capacity(NamedTuple):
 
     One call costs about as much as `overhead` images, whatever its size. A lane takes roughly
     `rate` images forward and back in a second. That is an estimate, not a measurement, so that
-    work is shared out in the same way on every run.
+    work is shared out in the same way on every run. With `devices`, each lane is one of them.
     """
 
     lanes: int
     batch: int
     overhead: float
     rate: float = 1000.0
+    devices: tuple[jax.Device, ...] = ()
 
 
 def default_device() -> jax.Device:
@@ -55,10 +61,29 @@ def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, Any] | Non
     return options or None
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def devices_beside(device: jax.Device) -> list[jax.Device]:
+    """All this host's devices of that kind, unless the user has chosen one."""
+    local = jax.local_devices(backend=device.client)
+    return local if device == local[0] and jax.default_device.value is None else [device]
+
+
+@cache
+def memory_of(device: jax.Device | None = None) -> int:
+    """The limit, not what is free: chunks must not change from one run to the next."""
+    if device is not None and device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit", 4096 * MEGABYTE)
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
+    total = psutil.virtual_memory().total
+    return total if limit == "max" else min(total, int(limit))
+
+
+def check_memory(what: str, needed: float, device: jax.Device | None = None) -> None:
+    """Refuse what cannot fit the device, or the host, before the system ends the process for it."""
+    if needed > memory_of(device):
+        raise ValueError(
+            f"{what} needs about {needed / 2**30:,.1f} GB of memory, and there are "
+            f"{memory_of(device) / 2**30:,.1f} GB."
+        )
 
 
 def _power_of_two_within(value: float, most: int) -> int:
@@ -66,6 +91,9 @@ def _power_of_two_within(value: float, most: int) -> int:
 
 
 def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
+    check_memory("One image in this model", footprint.weights + footprint.activations / 2, device)
+    devices = tuple(devices_beside(device))
+    lanes, devices = len(devices), devices if len(devices) > 1 else ()
     if device.platform == "cpu":
         # Four images share the cost of reading the weights; more only fall out of the caches.
         # Scratch memory is paged in anew for every call, so large activations get fewer.
@@ -73,13 +101,11 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
         working_set = min(max(4 * footprint.activations, 8 * MEGABYTE), most)
         batch = _power_of_two_within(working_set / footprint.activations, 64)
         overhead = (footprint.weights + MEGABYTE) / footprint.activations
-        return Capacity(usable_cores(), batch, overhead, 700 * MEGABYTE / footprint.activations)
-    # The limit, not the free memory: chunks must not change from one run to the next.
-    memory = (device.memory_stats() or {}).get("bytes_limit", 4096 * MEGABYTE)
-    room = memory / 2 - 2 * footprint.weights
+        rate = 700 * MEGABYTE / footprint.activations
+        return Capacity(len(devices) or usable_cores(), batch, overhead, rate, devices)
     # Half the pool is left for cuDNN's workspaces and the user's own arrays.
-    images = min(
-        room / (footprint.activations + footprint.held), 16384 * MEGABYTE / footprint.activations
-    )
-    batch = _power_of_two_within(images, 4096)
-    return Capacity(1, batch, batch / 16, 200_000 * MEGABYTE / footprint.activations)
+    room = memory_of(device) / 2 - 2 * footprint.weights
+    # Between two calls the first device holds what every lane keeps.
+    each = footprint.activations + lanes * footprint.held
+    batch = _power_of_two_within(min(room / each, 16384 * MEGABYTE / footprint.activations), 4096)
+    return Capacity(lanes, batch, batch / 16, 200_000 * MEGABYTE / footprint.activations, devices)

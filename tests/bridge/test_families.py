@@ -59,7 +59,7 @@ def test_family(name, shape, layer):
         if re.fullmatch(stages, path):
             del stage[kept:]
     randomize(source)
-    model = tb.convert(**vars(source))
+    model = source.classifier()
     parity = tb.compare(source.module, model)
     assert parity, str(parity)
     assert parity.spread > 100 * parity["logits"].tolerance

@@ -19,7 +19,7 @@ from torch_bridge.reference import Normalized
 )
 def pretrained(request):
     source = tb.load_source(request.param)
-    return request.param, source.module.requires_grad_(False), tb.convert(**vars(source))
+    return request.param, source.module.requires_grad_(False), source.classifier()
 
 
 @pytest.mark.optimised

@@ -95,7 +95,7 @@ def test_an_earlier_run_goes_only_when_asked_and_when_the_new_one_starts(explain
     explain(photo("a.png"), "--out", "run")
     Path("run/notes.txt").write_text("mine")
     before = snapshot("run")
-    assert "--overwrite" in explain("a.png", "--out", "run", code=2)
+    assert "steps 20 (not 3)" in explain("a.png", "--out", "run", "--steps", 3, code=2)
     assert "lr is a number" in explain("a.png", "--out", "run", "--overwrite", "--lr", -1, code=2)
     assert "delete inputs" in explain("run/pictures", "--out", "run", "--overwrite", code=2)
     explain("typo.png", "--out", "run", "--overwrite", code=2)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxperturb as jp
-from jaxperturb import batching
-from jaxperturb.batching import compile_for
+from jaxperturb import compiled
+from jaxperturb.compiled import compile_for
 from jaxperturb.engine import loop
 from jaxperturb.engine.schedule import plan
 from jaxperturb.ops.devices import Capacity
@@ -182,7 +182,7 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
         )
         return program
 
-    monkeypatch.setattr(batching, "compile_for", recording)
+    monkeypatch.setattr(compiled, "compile_for", recording)
     monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: Capacity(2, 4, 1.0))
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)

@@ -25,7 +25,7 @@ def peer_maps(module, model, layer, pixels, targets=None, **options):
 
 def test_resnet50_equals_pytorch_grad_cam():
     source = tb.load_source("resnet50.a1_in1k")
-    model, pixels = tb.convert(**vars(source)), sample_images((224, 224, 3), 2)
+    model, pixels = source.classifier(), sample_images((224, 224, 3), 2)
     # Behind an inner layer, a ReLU that rounds to the other side of 0 moves the gradient.
     for layer, targets, tolerance in [(None, None, 1e-3), ("layer3", [457, 652], 1e-2)]:
         expected = peer_maps(source.module, model, layer or "layer4", pixels, targets)
@@ -37,7 +37,7 @@ def test_hugging_face_vit_converts_and_equals_pytorch_grad_cam():
 
     name = "google/vit-base-patch16-224"
     source = tb.load_source(name)
-    model = tb.convert(**vars(source))
+    model = source.classifier()
     pixels = jp.load_images(sample_photograph(), model)
     processed = AutoImageProcessor.from_pretrained(name)(
         Image.open(sample_photograph()), return_tensors="pt"

@@ -9,7 +9,7 @@ import torch
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.batching import compile_for
+from jaxperturb.compiled import compile_for
 from tests.helpers import assert_close, channels_first, random_array, recorded_network
 from torch_bridge.gabor_checkpoints import to_module
 
@@ -50,7 +50,7 @@ def test_the_authors_checkpoint(shared, mnist, tmp_path):
         tb.load_source(path),
         np.load(path.with_name("gabor_lenet_mnist.npz"))["logits"],
     )
-    converted = tb.convert(**vars(source))
+    converted = source.classifier()
     for model in tb.load(path), converted:
         assert_close(model(mnist.images[:100]), logits, 1e-4)
 

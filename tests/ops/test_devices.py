@@ -1,5 +1,4 @@
 from collections import namedtuple
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,16 +9,21 @@ import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.gabor.step import Step, take_step
 from jaxperturb.graph.freeze import freeze
-from jaxperturb.ops.devices import MEGABYTE, Footprint, capacity, usable_cores
+from jaxperturb.ops import devices
+from jaxperturb.ops.devices import MEGABYTE, Footprint, capacity
+from jaxperturb.threads import usable_cores
+
+Card = namedtuple("Card", "platform memory_stats")
 
 
 def gpu(gigabytes):
     limit = {"bytes_limit": gigabytes * 1024 * MEGABYTE}
-    return SimpleNamespace(platform="gpu", memory_stats=lambda: limit)
+    return Card("gpu", lambda: limit)
 
 
 @pytest.mark.parametrize("gigabytes", [2, 8, 24])
-def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes):
+def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes, monkeypatch):
+    monkeypatch.setattr(devices, "devices_beside", lambda device: [device])
     footprint = Footprint(100 * MEGABYTE, 150 * MEGABYTE)
     room = capacity(gpu(gigabytes), footprint)
     assert room.lanes == 1
@@ -49,8 +53,7 @@ def test_the_gpu_form_leaves_convolutions_to_cudnn(monkeypatch):
 
 def test_adversarial_training_lowers_for_a_gpu_with_plain_convolutions():
     network = jp.GaborNetwork("wide-resnet", (8, 8, 3), 3, (2,), depth=10, widening=1)
-    card = namedtuple("Card", "platform")("gpu")
-    step = Step(jax.random.key(0), *[0.1] * 5, network, card, "crop-flip", adversarial_steps=2)
+    step = Step(np.uint32(0), *[0.1] * 5, network, gpu(8), "crop-flip", adversarial_steps=2)
     batch = np.zeros((2, 8, 8, 3), np.uint8), np.zeros(2, np.int32)
     traced = jax.jit(take_step).trace(step, jp.Training.start(network).state, *batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

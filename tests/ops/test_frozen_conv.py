@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from jaxperturb.batching import compile_for
+from jaxperturb.compiled import compile_for
 from jaxperturb.ops import planar
 from jaxperturb.ops.frozen_conv import frozen_conv, plan_conv
 from jaxperturb.ops.trained_conv import trained_conv

@@ -1,0 +1,58 @@
+"""`--cluster`: this process's place among several hosts."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+HELP = (
+    "This host's place among several: RANK/COUNT, such as 0/4, or auto under Slurm, Open MPI or "
+    "torchrun."
+)
+# The variables with a process's rank and the count of processes. An inner launcher comes first.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+class Cluster(NamedTuple):
+    """`coordinator` is the HOST:PORT of rank 0, which only training needs."""
+
+    rank: int = 0
+    hosts: int = 1
+    coordinator: str | None = None
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Cluster":
+        if text is None:
+            return cls()
+        place, _, coordinator = text.partition("@")
+        if place == "auto":
+            found = [names for names in _LAUNCHERS if all(name in os.environ for name in names)]
+            if not found:
+                raise ValueError("--cluster auto finds no launcher. Give RANK/COUNT, such as 0/4.")
+            place = "/".join(os.environ[name] for name in found[0])
+        match = re.fullmatch(r"(\d+)/(\d+)", place)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError(f"--cluster takes auto, or RANK/COUNT from 0/4 to 3/4, not {text!r}.")
+        return cls(int(match[1]), int(match[2]), coordinator or None)
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Connect the hosts, which then run in lockstep. JAX must not have run anything yet."""
+        if self.hosts == 1:
+            yield
+            return
+        if not self.coordinator:
+            raise ValueError("To train, --cluster needs rank 0's address, as in auto@node1:8476.")
+        import jax
+
+        # Without JAX's own detection, a process has all the devices that it sees, as elsewhere.
+        jax.distributed.initialize(
+            self.coordinator, self.hosts, self.rank, cluster_detection_method="deactivate"
+        )
+        yield
+        jax.distributed.shutdown()

@@ -1,0 +1,54 @@
+"""Short digests that tell whether a model, an array or a file is the one that a run had."""
+
+import hashlib
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxperturb.classifier import Classifier
+from jaxperturb.graph import Graph
+from jaxperturb.io.inputs import Input
+
+# More than any photograph has, and little enough that a stray archive does not hold a run up.
+_CHECKED_BYTES = 64 * 2**20
+
+
+def fingerprint(*parts: Any) -> str:
+    """Of arrays by their contents, and of anything else by its `repr`."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray | jax.Array):
+            digest.update(f"{part.dtype}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            digest.update(ascii(part).encode())
+    return digest.hexdigest()[:16]
+
+
+def _bits(leaf: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else np.asarray(leaf)
+
+
+def model_fingerprint(model: Classifier) -> str:
+    """Of what the model computes, wherever it was loaded from."""
+    code: Any = model.function
+    if not isinstance(code, Graph):
+        # The lowered text also holds the arrays that a function has captured.
+        image = jax.ShapeDtypeStruct(model.input_shape or (), np.float32)
+        code = jax.jit(Classifier.apply).lower(model, image, jax.random.key(0)).as_text()
+    weights = map(_bits, jax.tree.leaves(model.weights))
+    return fingerprint(code, model.mean, model.std, model.class_names, *weights)
+
+
+def checksum(item: Input) -> int | None:
+    """None for a file that cannot be opened."""
+    if item.pixels is not None:
+        return zlib.crc32(item.pixels.tobytes())
+    try:
+        with open(item.path, "rb") as file:
+            return zlib.crc32(file.read(min(item.path.stat().st_size, _CHECKED_BYTES)))
+    except OSError:
+        return None

@@ -1,0 +1,100 @@
+"""`run_files`: what the commands do, from Python."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxperturb.attack.robustness import robustness
+from jaxperturb.batching import Progress
+from jaxperturb.classifier import Classifier
+from jaxperturb.datasets import Dataset
+from jaxperturb.defend.removal import remove_patch
+from jaxperturb.io.attack_job import ATTACKERS, AttackJob
+from jaxperturb.io.boxes import BoxFile
+from jaxperturb.io.defend_job import DefendJob
+from jaxperturb.io.evaluate_job import EvaluateJob
+from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
+from jaxperturb.io.files import PathLike
+from jaxperturb.io.inputs import dataset_inputs, find_inputs
+from jaxperturb.io.job import Job
+from jaxperturb.io.labels import Classes, labelled
+from jaxperturb.io.run_folder import DEFAULT_FIGURES, Share
+from jaxperturb.io.runner import Observer, Plan, run_job
+from jaxperturb.io.saved_run import SavedRun, load_run
+from jaxperturb.preprocessing import Fit
+
+
+@dataclass
+class _Telling(Observer):
+    progress: Any
+
+    def advanced(self, done: float, total: float) -> None:
+        if self.progress:
+            self.progress(done, total)
+
+
+def _job(method: Callable[..., Any], model: Classifier, seed: int, **settings: Any) -> Job:
+    if method is robustness or method is remove_patch:
+        return (EvaluateJob if method is robustness else DefendJob)(model, seed, **settings)
+    for name in (name for name, known in EXPLAINERS.items() if known.function is method):
+        return ExplainJob(model, name, seed, **settings)
+    for name in (name for name, known in ATTACKERS.items() if known is method):
+        return AttackJob(model, name, seed, **settings)
+    raise ValueError(
+        f"run_files takes an explainer, an attack, robustness or remove_patch, not {method!r}."
+    )
+
+
+def run_files(
+    method: Callable[..., Any],
+    model: Classifier,
+    inputs: PathLike | Iterable[PathLike] | Dataset,
+    out: PathLike,
+    *,
+    labels: PathLike | None = None,
+    label_column: str | None = None,
+    wordnet_ids: Sequence[str] = (),
+    seed: int = 0,
+    fit: Fit | None = None,
+    figures: int = DEFAULT_FIGURES,
+    save_every: int | None = None,
+    overwrite: bool = False,
+    share: tuple[int, int] | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> SavedRun:
+    """Stream any number of images through `method` into the run folder `out`.
+
+    The same call goes on where an earlier one stopped. A file that cannot be read costs its row.
+
+    Args:
+        method: An explainer, an attack, `robustness` or `remove_patch`.
+        inputs: Files and folders, or a `Dataset` in memory.
+        labels, label_column: A table of files and classes and its column, or "folders".
+        wordnet_ids: For labels such as n01440764: `torch_bridge.wordnet_ids(1000)`.
+        figures: How many of the first images get large pictures.
+        save_every: The images in a batch, which is the most that a crash loses.
+        overwrite: Start anew, whatever run `out` holds.
+        share: This host's number and the count of hosts. By default those of `jax.distributed`.
+        progress: Called with the images done and to do on this host.
+        settings: The method's own. Explainers also take `target`, `scores` and `boxes` (a JSON
+            file), attacks `target`, `random_target` and `floats`, and `robustness` `save_examples`.
+    """
+    if isinstance(inputs, Dataset):
+        items = dataset_inputs("dataset", inputs.loaded(), model)
+    else:
+        paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        items, _ = find_inputs([Path(path) for path in paths])
+    if labels is not None:
+        classes = Classes(model.class_count(), model.class_names, lambda size: wordnet_ids)
+        items = labelled(items, classes, labels, label_column)
+    if settings.get("boxes"):
+        settings["boxes"] = BoxFile(Path(settings["boxes"]), items, fit)
+    hosts = Share(*(share or (jax.process_index(), jax.process_count())))
+    plan = Plan(Path(out), overwrite, fit, figures, save_every, hosts)
+    run_job(_job(method, model, seed, **settings), items, plan, _Telling(progress))
+    return load_run(out)
