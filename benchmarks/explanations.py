@@ -18,6 +18,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from benchmarks.photographs import Photographs, halves
 from benchmarks.saliency_maps import BLOCK, CONTENDERS, in_blocks, maps_of
+from benchmarks.tables import print_table
 from jaxperturb.explain.scores import SCORES, pointing
 from jaxperturb.ops.filters import resize
 from torch_bridge.random_weights import randomize
@@ -44,12 +45,6 @@ def median_interval(values: np.ndarray) -> str:
     ordered = np.sort(values[~np.isnan(values)])
     outside = max(0, int(stats.binom.ppf(0.025, len(ordered), 0.5)) - 1)
     return f"{np.median(ordered):.3g} ({ordered[outside]:.3g} to {ordered[-1 - outside]:.3g})"
-
-
-def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print(flush=True)
 
 
 def mosaics(test: Photographs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jaxperturb.cli.attack_options import labelled
 
 import jaxperturb as jp
-from jaxperturb.cli.attack_options import labelled
 from jaxperturb.io.inputs import find_inputs
 
 

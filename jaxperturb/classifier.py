@@ -52,6 +52,7 @@ class _Static:
     stochastic: bool
     class_names: tuple[str, ...] | None = None
     preprocessing: Preprocessing = Preprocessing()
+    searches_in_bfloat16: bool = False
 
 
 def _per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> tuple[float, ...]:
@@ -161,6 +162,22 @@ class Classifier:
     def preprocessing(self) -> Preprocessing:
         return self._static.preprocessing
 
+    @property
+    def searches_in_bfloat16(self) -> bool:
+        return self._static.searches_in_bfloat16
+
+    def with_bfloat16(self) -> "Classifier":
+        """The same model, whose masks, attacks and patches are searched for in bfloat16.
+
+        Logits, successes and scores still come from float32, and an image that withstands an
+        attack is attacked again in float32. It is meant for GPUs, and is slower on a CPU.
+        """
+        if not isinstance(self.function, Graph):
+            raise ValueError(
+                "bfloat16 is for converted models. A JAX function chooses its own types."
+            )
+        return self.tree_unflatten(replace(self._static, searches_in_bfloat16=True), [self.weights])
+
     def __repr__(self) -> str:
         return f"Classifier({self.function!r}, input_shape={self.input_shape})"
 
@@ -265,7 +282,12 @@ class Classifier:
         )
 
     def frozen(
-        self, *, long_job: bool = True, alone: bool = False, layers: Sequence[str] = ()
+        self,
+        *,
+        long_job: bool = True,
+        alone: bool = False,
+        bfloat16: bool = False,
+        layers: Sequence[str] = (),
     ) -> "Classifier":
         """The fast form, which drivers use by themselves. Its weights must be concrete.
 
@@ -274,9 +296,11 @@ class Classifier:
         Args:
             long_job: Take kernels that are faster but compile more slowly.
             alone: Take the kernels for one image at a time.
+            bfloat16: Round the operands of convolutions and products to it.
             layers: Names that must remain, even if that keeps a BatchNorm from being folded.
         """
-        leaves, job = jax.tree.leaves(self.weights), {"long_job": long_job, "alone": alone}
+        leaves = jax.tree.leaves(self.weights)
+        job = {"long_job": long_job, "alone": alone, "bfloat16": bfloat16}
         if is_traced(leaves):
             raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
         if hasattr(self.function, "freeze"):  # it runs other Classifiers, which are its weights

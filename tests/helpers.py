@@ -1,5 +1,6 @@
 import json
 import zlib
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -110,3 +111,19 @@ def linear_model(shape, classes, weights=None):
     """Quick to compile, and its worst case is known in closed form."""
     weights = random_array(int(np.prod(shape)), classes) if weights is None else weights
     return jp.Classifier(_linear, weights, input_shape=shape)
+
+
+def results_in(folder):
+    """The bytes of each file of a run, without its journal's times and its locks."""
+    files = {file.relative_to(folder): file for file in Path(folder).rglob("*") if file.is_file()}
+    return {
+        name: file.read_bytes()
+        for name, file in files.items()
+        if name.parts[0] not in ("journal", ".locks")
+    }
+
+
+def output_of(process, code=0):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == code, output
+    return output

@@ -13,7 +13,14 @@ from jaxperturb.attack.masking import noise_flips, signs_of_masking
 from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.norms import NormName
 from jaxperturb.attack.pgd import PGD
-from jaxperturb.attack.search import Attacker, Found, attempts_of, check_eps, check_samples
+from jaxperturb.attack.search import (
+    Attacker,
+    Found,
+    attempts_of,
+    check_eps,
+    check_samples,
+    total_steps,
+)
 from jaxperturb.batching import Progress, share_of
 from jaxperturb.checks import check_choice, check_ids, check_images, check_key
 from jaxperturb.classes import check_classes
@@ -149,7 +156,8 @@ def robustness(
     ids = check_ids(ids, count)
     # Aiming away from the prediction serves both figures: it is the label wherever that is right.
     tasks = make_tasks(model, pixels, None, key, ids)
-    attacker = Attacker(model, tasks, key, ids, check_samples(noise_samples, model), chunk_size)
+    samples, steps = check_samples(noise_samples, model), len(radii) * total_steps(attempts)
+    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, steps)
 
     found, levels = Found.nothing(tasks), np.unique(radii)
     flipped_at, nonfinite_at = np.full((2, count), np.inf)

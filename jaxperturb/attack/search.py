@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxperturb.attack.method import LOSSES, AttackMethod, Record
-from jaxperturb.batching import Progress, choose_chunk_size, map_chunks, take_rows
+from jaxperturb.batching import Progress, choose_chunk_size, map_chunks, share_of, take_rows
 from jaxperturb.checks import (
     as_pixels,
     check_choice,
@@ -39,6 +39,8 @@ RIVALS = 9
 DEFAULT_SAMPLES = 16
 # APGD's state is the largest.
 _IMAGES_IN_STATE = 6
+# Most attacks end early, so one needs room for this many passes to be a long job.
+_LONG_ATTACK = 128
 
 
 @pytree
@@ -141,6 +143,10 @@ def attempts_of(
     return [strongly_typed(replace(common, rival=r, **changes)) for r in rivals] * restarts
 
 
+def total_steps(attempts: Sequence[AttackMethod]) -> int:
+    return sum(int(attempt.steps) for attempt in attempts)
+
+
 class Attacker:
     """Attacks rows of one batch again and again, with the same compiled programs."""
 
@@ -152,12 +158,19 @@ class Attacker:
         ids: np.ndarray,
         samples: int,
         chunk_size: int | None,
+        steps: int,
     ) -> None:
+        """`steps` is the most that an image can take."""
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
         self.tasks, self.key, self.ids = tasks, key, ids
         self.capacity = model.capacity(tasks.image.shape[1:], _IMAGES_IN_STATE * STATES_PER_SLOT)
-        self.queue = Queue(model.frozen(), self.capacity, len(ids), samples, chunk_size)
+        long_job = len(ids) >= LONG_JOB or len(ids) * samples * steps >= _LONG_ATTACK
+        sizes = self.capacity, len(ids), samples, chunk_size
+        self.queues = [
+            Queue(model.frozen(long_job=long_job, bfloat16=bfloat16), *sizes)
+            for bfloat16 in [True] * model.searches_in_bfloat16 + [False]
+        ]
         self.chunk = choose_chunk_size(len(ids), self.capacity)
         self.programs = Programs()
         self.judge = model.frozen(long_job=len(ids) >= LONG_JOB)
@@ -178,15 +191,32 @@ class Attacker:
         progress: Progress | None = None,
     ) -> None:
         """Improve these `rows` of `found` in place. With early exit only survivors go on."""
-        count = len(self.ids)
         rows = rows[eps[rows] > 0]
+        for number, queue in enumerate(self.queues):
+            if number:  # rounding may have hidden a way, so survivors get float32 too
+                targets, targeted = self.tasks.target[rows], attempts[0].targeted
+                rows = rows[~succeeds(found.logits[rows], targets, targeted)]
+                found.score[rows], found.flat[rows], found.nonfinite[rows] = -np.inf, False, False
+            part = progress and share_of(progress, number, 1, len(self.queues))
+            self._run_on(queue, attempts, eps, rows, found, part if self.queues[1:] else progress)
+
+    def _run_on(
+        self,
+        queue: Queue,
+        attempts: Sequence[AttackMethod],
+        eps: np.ndarray,
+        rows: np.ndarray,
+        found: Found,
+        progress: Progress | None,
+    ) -> None:
+        count = len(self.ids)
         for number, attempt in enumerate(attempts):
             method, tasks = attempt.hand_over(replace(self.tasks, data={"eps": eps}))
             if not len(rows):
                 break
             key, left = jax.random.fold_in(self.key, number), len(rows)
             steps = min(MAX_STEPS, int(method.steps) * (len(attempts) - number))
-            for done, record in self.queue.run(method, tasks, key, self.ids, rows, steps):
+            for done, record in queue.run(method, tasks, key, self.ids, rows, steps):
                 if method.quantize:
                     record = record._replace(best=round_to_8_bit(record.best))
                 logits = self.logits(record.best, done)
@@ -296,7 +326,7 @@ def attack_with(
     if method.quantize and not (fits := is_8_bit(pixels)).all():
         raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
     tasks = make_tasks(model, pixels, classes, key, ids)
-    attacker = Attacker(model, tasks, key, ids, samples, chunk_size)
+    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, total_steps(attempts))
     won = map_chunks(
         _already_won, attempts[0], (tasks.logits, tasks.target), attacker.capacity, size=1024
     )

@@ -1,5 +1,7 @@
 """The `jaxperturb` program. Commands import JAX only when they run, so that --help is quick."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -28,10 +30,19 @@ for _command in (demo, explain, attack, evaluate, patch, defend, sweep, validate
 app.command(cls=TrainCommand)(reporting_errors(train))
 
 
-def main() -> None:
+def prepare_process() -> None:
+    """Settings that a library must leave to the program."""
     # JAX would take three quarters of the card at once, and starve PyTorch beside it.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # So that --model package.module:function finds the user's files, as `python -m` would.
     sys.path.append(os.getcwd())
     cache_programs()
+    # Imports and tracing make millions of objects that live to the end. Searching them for cycles,
+    # on the way and again at exit, takes a fifth of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
+def main() -> None:
+    prepare_process()
     app(prog_name="jaxperturb")

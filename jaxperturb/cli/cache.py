@@ -27,3 +27,5 @@ def cache_programs() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(PROGRAM_BYTES))
+        # On some CPUs, XLA logs a false alarm about features at every hit (JAX issue 38445).
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -34,6 +34,9 @@ class ModelOptions:
     input_shape: Annotated[str | None, _option("Such as 224, 320x224 or 28x28x1 (HxWxC).")] = None
     mean: Annotated[str | None, _option("The normalisation, such as 0.485,0.456,0.406.")] = None
     std: Annotated[str | None, _option("The normalisation, such as 0.229,0.224,0.225.")] = None
+    bfloat16: Annotated[
+        bool, _option("Search in bfloat16, and confirm in float32. For GPUs.", "--bfloat16")
+    ] = False
     trust_code: Annotated[
         bool, _option("Open files in formats that can run code.", "--trust-code")
     ] = False
@@ -54,6 +57,9 @@ class ModelOptions:
         return {name: value for name, value in given.items() if value is not None}
 
     def load(self) -> "Classifier":
+        return self._load().with_bfloat16() if self.bfloat16 else self._load()
+
+    def _load(self) -> "Classifier":
         from jaxperturb.cli.model_cache import load_converted
         from jaxperturb.io.models import check_unchanged, is_saved_model, load_model
 

@@ -35,6 +35,8 @@ def validate(
     from jaxperturb.io.inputs import find_inputs
 
     paths = [item.path for item in find_inputs(inputs)[0]][:MOST_IMAGES] if inputs else []
+    if source.bfloat16:
+        raise ValueError("validate compares float32, so it takes no --bfloat16.")
     if random_weights and source.weights:
         raise ValueError("Give --weights or --random-weights, not both.")
 

@@ -91,7 +91,8 @@ def run(
     schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
     check_memory(f"A history of {steps:,} steps for {count:,} images", 16 * steps * count)
     alone = schedule.chunk * schedule.group == 1
-    frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB, alone=alone)
+    long_job = count * samples * steps >= LONG_JOB
+    frozen = model.frozen(long_job=long_job, alone=alone, bfloat16=model.searches_in_bfloat16)
     method = strongly_typed(method)
     chunks, done, compiled = [], 0, Programs()
     for starts in schedule.waves(count):

@@ -42,6 +42,7 @@ class Schedule(NamedTuple):
 
 def plan(count: int, samples: int, capacity: Capacity, chunk_size: int | None = None) -> Schedule:
     """The quickest schedule. Chunks are powers of two, so few programs are ever compiled."""
+    capacity.check_chunk(chunk_size or 1)
     options = [
         Schedule(chunk, group, samples, capacity)
         for chunk in ([chunk_size] if chunk_size else powers_of_two(capacity.batch))

@@ -6,10 +6,11 @@ from math import prod
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.graph.operators import OPERATORS
+from jaxperturb.graph.operators import OPERATORS, PRODUCTS
 from jaxperturb.graph.planar import use_planar_kernels
 from jaxperturb.graph.rewrite import Rewrite
 from jaxperturb.graph.structure import INPUT, Graph, Node
@@ -73,6 +74,18 @@ def _use_lean_forms(rewrite: Rewrite) -> None:
             rewrite.nodes[node.name] = node._replace(op=f"unrolled_{node.op}")
 
 
+def _use_bfloat16(rewrite: Rewrite) -> None:
+    for node in rewrite.matching(*PRODUCTS):
+        weights = [name for name in node.inputs if name in rewrite.weights]
+        halves = {
+            str(n): w.astype(jnp.bfloat16)
+            for n, w in zip(weights, rewrite.read(weights), strict=True)
+        }
+        renamed: dict[Any, str] = dict(zip(weights, rewrite.store(node, **halves), strict=True))
+        inputs = tuple(renamed.get(name, name) for name in node.inputs)
+        rewrite.nodes[node.name] = node._replace(op=f"bfloat16_{node.op}", inputs=inputs)
+
+
 def freeze(
     graph: Graph,
     weights: Mapping[str, Array],
@@ -80,6 +93,7 @@ def freeze(
     *,
     long_job: bool,
     alone: bool = False,
+    bfloat16: bool = False,
     layers: Collection[str] = (),
 ) -> tuple[Graph, dict[str, Array]]:
     """Fold BatchNorm and, on a CPU, choose tuned kernels. No layer in `layers` is lost."""
@@ -89,7 +103,9 @@ def freeze(
     rewrite.prune()
     _pool_before_relu(rewrite)
     rewrite.prune()
-    if device.platform == "cpu":
+    if bfloat16:
+        _use_bfloat16(rewrite)
+    elif device.platform == "cpu":
         use_planar_kernels(rewrite)
         _freeze_products(rewrite, long_job=long_job, images=1 if alone else 4)
         _use_lean_forms(rewrite)

@@ -195,6 +195,7 @@ PLAIN: dict[str, Operator] = {
     "pad": _pad,
 }
 
+PRODUCTS = ("conv", "conv_transpose", "linear", "einsum")
 _GATES = ("relu", "hardtanh")
 _SMOOTH = ("gelu", "gelu_tanh", "silu", "mish", "hardswish")
 
@@ -203,9 +204,15 @@ def _lean_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Arr
     return lean.activation(partial(PLAIN[op], **settings), is_gate, x)
 
 
+def _in_bfloat16(op: str, *inputs: Array, **settings: Any) -> Array:
+    """XLA fuses the casts into their neighbours. Sums, norms and residuals stay in float32."""
+    return PLAIN[op](*(x.astype(jnp.bfloat16) for x in inputs), **settings).astype(jnp.float32)
+
+
 # Only the frozen form uses these. They are never saved.
 FROZEN: dict[str, Operator] = {
     "scale_shift": _scale_shift,
+    **{f"bfloat16_{op}": partial(_in_bfloat16, op) for op in PRODUCTS},
     **{f"lean_{op}": partial(_lean_activation, op, True) for op in _GATES},
     **{f"lean_{op}": partial(_lean_activation, op, False) for op in _SMOOTH},
     "lean_standardize": lambda x, *, axes, eps: lean.standardize(axes, eps, x),

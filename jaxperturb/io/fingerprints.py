@@ -34,8 +34,9 @@ def _bits(leaf: Any) -> Any:
 
 def model_fingerprint(model: Classifier) -> str:
     """Of what the model computes, wherever it was loaded from."""
-    code: Any = model.function
-    if not isinstance(code, Graph):
+    if isinstance(graph := model.function, Graph):
+        code: Any = graph.nodes, graph.output
+    else:
         # The lowered text also holds the arrays that a function has captured.
         image = jax.ShapeDtypeStruct(model.input_shape or (), np.float32)
         code = jax.jit(Classifier.apply).lower(model, image, jax.random.key(0)).as_text()

@@ -62,13 +62,13 @@ def _deep_grey(image: Image.Image, bits: int) -> Image.Image:
     return Image.fromarray((values * (255 / white)).astype(np.float32))
 
 
-def is_image(path: PathLike) -> bool:
-    """By the file's first bytes."""
+def is_stray(path: PathLike) -> bool:
+    """Whether a file's first bytes show that it is no image."""
     try:
-        with Image.open(path, formats=FORMATS):
-            return True
-    except Exception:  # as in `load_image`
-        return Path(path).suffix.lower() == ".npy"
+        Image.open(path, formats=FORMATS).close()
+    except Exception as error:  # any other fault is reported when the image is read
+        return isinstance(error, UnidentifiedImageError) and Path(path).suffix.lower() != ".npy"
+    return False
 
 
 def _decode(image: Image.Image) -> Image.Image:

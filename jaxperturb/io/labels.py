@@ -12,7 +12,7 @@ from unicodedata import normalize
 
 from jaxperturb.classes import find_class
 from jaxperturb.io.files import PathLike
-from jaxperturb.io.images import is_image
+from jaxperturb.io.images import is_stray
 from jaxperturb.io.inputs import NO_LABEL, Input
 
 FOLDERS = "folders"
@@ -59,7 +59,7 @@ def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[int]:
     """
     with_images: set[str] = set()
     for item in inputs:
-        if item.folder not in with_images and is_image(item.path):
+        if item.folder not in with_images and not is_stray(item.path):
             with_images.add(item.folder)
     folders = [item.folder for item in inputs if item.folder in with_images]
     distinct = sorted(set(folders))
@@ -189,7 +189,7 @@ def labels_from_table(
         given[first] += filter(None, row[label_column:][:1])
     unlabelled = (item.path for number, item in enumerate(inputs) if not given[number])
     # A stray file that is no image gets its own row of the results, and needs no label.
-    if missing := list(dropwhile(lambda file: not is_image(file), unlabelled)):
+    if missing := list(dropwhile(is_stray, unlabelled)):
         raise ValueError(f"{path} has no label for {len(missing)} image(s), such as {missing[0]}.")
     try:
         indices = classes.indices([label for labels in given.values() for label in labels])

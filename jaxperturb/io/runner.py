@@ -106,6 +106,7 @@ def _settings(job: Job, inputs: Sequence[Input], plan: Plan) -> dict[str, Any]:
         "labels_fingerprint": fingerprint([int(item.label) for item in inputs]),
         "inputs": len(inputs),
         "figures": check_count("figures", plan.figures, 0, 2**32),
+        "bfloat16": model.searches_in_bfloat16,
         "mean": model.mean,
         "std": model.std,
         "preprocessing": asdict(model.preprocessing.with_fit(plan.fit)),

@@ -1,6 +1,7 @@
 """What a device can take: how many streams of work, and how many images in each."""
 
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Capacity(NamedTuple):
     One call costs about as much as `overhead` images, whatever its size. A lane takes roughly
     `rate` images forward and back in a second. That is an estimate, not a measurement, so that
     work is shared out in the same way on every run. With `devices`, each lane is one of them.
+    No more than `most` images fit in a lane's memory.
     """
 
     lanes: int
@@ -37,6 +39,13 @@ class Capacity(NamedTuple):
     overhead: float
     rate: float = 1000.0
     devices: tuple[jax.Device, ...] = ()
+    most: float = inf
+
+    def check_chunk(self, size: int) -> None:
+        if size > self.most:
+            raise ValueError(
+                f"A chunk of {size:,} images does not fit in memory, which holds {self.most:,.0f}."
+            )
 
 
 def default_device() -> jax.Device:
@@ -91,7 +100,10 @@ def _power_of_two_within(value: float, most: int) -> int:
 
 
 def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
-    check_memory("One image in this model", footprint.weights + footprint.activations / 2, device)
+    # A backward pass keeps about half of the activations.
+    least = footprint.activations / 2 + footprint.held
+    check_memory("One image in this model", footprint.weights + least, device)
+    fits = memory_of(device) // least
     devices = tuple(devices_beside(device))
     lanes, devices = len(devices), devices if len(devices) > 1 else ()
     if device.platform == "cpu":
@@ -102,10 +114,11 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
         batch = _power_of_two_within(working_set / footprint.activations, 64)
         overhead = (footprint.weights + MEGABYTE) / footprint.activations
         rate = 700 * MEGABYTE / footprint.activations
-        return Capacity(len(devices) or usable_cores(), batch, overhead, rate, devices)
+        return Capacity(len(devices) or usable_cores(), batch, overhead, rate, devices, fits)
     # Half the pool is left for cuDNN's workspaces and the user's own arrays.
     room = memory_of(device) / 2 - 2 * footprint.weights
     # Between two calls the first device holds what every lane keeps.
     each = footprint.activations + lanes * footprint.held
     batch = _power_of_two_within(min(room / each, 16384 * MEGABYTE / footprint.activations), 4096)
-    return Capacity(lanes, batch, batch / 16, 200_000 * MEGABYTE / footprint.activations, devices)
+    rate = 200_000 * MEGABYTE / footprint.activations
+    return Capacity(lanes, batch, batch / 16, rate, devices, fits)

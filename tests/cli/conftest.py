@@ -1,4 +1,7 @@
 import csv
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,3 +43,28 @@ def table(tmp_path):
             return list(csv.DictReader(file))
 
     return read
+
+
+@pytest.fixture
+def launch(tmp_path, tmp_path_factory, monkeypatch):
+    """Starts the program as a process of its own, with a cache that the tests share."""
+    monkeypatch.chdir(tmp_path)
+    processes = []
+
+    def start(*arguments, **variables):
+        cache = {"JAXPERTURB_CACHE": str(tmp_path_factory.getbasetemp() / "cache")}
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, "-m", "jaxperturb", *map(str, arguments)],
+                env=os.environ | cache | variables,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()

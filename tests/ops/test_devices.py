@@ -7,9 +7,10 @@ import torchvision
 
 import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb.compiled import compile_for
 from jaxperturb.gabor.step import Step, take_step
 from jaxperturb.graph.freeze import freeze
-from jaxperturb.ops import devices
+from jaxperturb.ops import devices, noise
 from jaxperturb.ops.devices import MEGABYTE, Footprint, capacity
 from jaxperturb.threads import usable_cores
 
@@ -60,3 +61,23 @@ def test_adversarial_training_lowers_for_a_gpu_with_plain_convolutions():
     # Nine convolutions, each forward and for both gradients, and in the attack as well.
     assert text.count("stablehlo.convolution") > 9 * 3 + 9 * 2
     assert "callback" not in text
+
+
+def test_noise_is_the_same_on_any_number_of_devices(monkeypatch):
+    draws = []
+    for count in (1, 2):
+        monkeypatch.setattr(jax, "device_count", lambda count=count: count)
+        draws.append(jax.jit(lambda key: noise.uniform(key, (300, 301)))(jax.random.key(7)))
+    np.testing.assert_array_equal(*draws)
+
+
+def test_what_cannot_fit_in_memory_is_refused(model, images, monkeypatch):
+    with pytest.raises(ValueError, match="One image in this model needs about 4,096"):
+        capacity(jax.devices("cpu")[0], Footprint(0, 2**43))
+    monkeypatch.setattr(devices, "memory_of", lambda device: 20 * MEGABYTE)
+    with pytest.raises(ValueError, match=r"A history of 1,000,000 steps .* GB of memory"):
+        jp.pixel_mask(model, images, steps=10**6)
+    with pytest.raises(ValueError, match=r"A chunk of 65,536 images does not fit"):
+        jp.pgd(model, images, chunk_size=2**16)
+    with pytest.raises(ValueError, match="One step with these settings needs"):
+        compile_for(jax.jit(lambda x: x[:, None] * x[None]), np.zeros(4096, np.float32))

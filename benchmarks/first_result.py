@@ -1,0 +1,56 @@
+"""The time that a one-image command takes, imports included, beside a PyTorch script's."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from benchmarks.tables import print_table
+from jaxperturb.io.images import sample_photograph
+
+PROGRAM = sys.executable, "-m", "jaxperturb"
+COMMANDS = {"grad-cam": "explain", "pgd": "attack"}
+
+
+def seconds(*command: object, cache: Path | None = None) -> float:
+    variables = os.environ | {"JAXPERTURB_CACHE": str(cache or "off")}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    started = time.perf_counter()
+    subprocess.run(list(map(str, command)), env=variables, check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def one_round(method: str, model: str) -> tuple[float, float, float]:
+    """PyTorch's seconds, ours with an empty cache, and ours again into a new run folder."""
+    script, photograph = Path(__file__).with_name("pytorch_script.py"), sample_photograph()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ours = *PROGRAM, COMMANDS[method], photograph, "--method", method, "--model", model
+        return (
+            seconds(sys.executable, "-P", script, method, model, photograph, folder / "out.png"),
+            seconds(*ours, "--out", folder / "first", cache=folder / "cache"),
+            seconds(*ours, "--out", folder / "again", cache=folder / "cache"),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.first_result", description=__doc__)
+    parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k"], help="timm's CNNs")
+    parser.add_argument("--repeats", type=int, default=3)
+    options, rows = parser.parse_args(), []
+    for model in options.models:
+        for method in COMMANDS:
+            rounds = [one_round(method, model) for _ in range(options.repeats)]
+            theirs, *ours = map(median, zip(*rounds, strict=True))
+            shares = (f"{own:.1f} s ({own / theirs:.2f})" for own in ours)
+            rows.append([model, method, f"{theirs:.1f} s", *shares])
+    print_table(["Model", "Method", "PyTorch", "First", "Repeated"], rows)
+    print(f"--help: {median(seconds(*PROGRAM, '--help') for _ in range(5)):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

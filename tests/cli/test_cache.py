@@ -1,0 +1,77 @@
+import subprocess
+import sys
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+
+import jaxperturb as jp
+import torch_bridge as tb
+from jaxperturb.cli import model_cache
+from torch_bridge.zoo import Source
+
+
+@pytest.fixture
+def conversions(tmp_path, monkeypatch, model):
+    """Each request that reaches PyTorch. The hub is a mock, whose commit is in a file."""
+    monkeypatch.setenv("JAXPERTURB_CACHE", str(tmp_path / "cache"))
+    requests, commit = [], tmp_path / "commit"
+    commit.write_text("first")
+
+    def load_source(name, **keywords):
+        requests.append(name)
+        return Source(torch.nn.Identity(), (), repository="owner/net")
+
+    def download(repository, name, **options):
+        return str(tmp_path / commit.read_text() / name)
+
+    monkeypatch.setattr(tb, "load_source", load_source)
+    monkeypatch.setattr(Source, "classifier", lambda self: model)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", download)
+    return requests
+
+
+def test_only_the_same_request_weights_commit_and_code_hit(
+    conversions, tmp_path, monkeypatch, model
+):
+    (weights := tmp_path / "mine.pt").write_bytes(b"one")
+    (tmp_path / "transformers").mkdir()
+    (code := tmp_path / "transformers/__init__.py").write_text("")
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    keywords = {"weights": weights}
+    changes = [
+        lambda: None,
+        lambda: weights.write_bytes(b"two"),
+        lambda: keywords.update(mean=[0.5]),
+        lambda: (tmp_path / "commit").write_text("second"),
+        lambda: code.write_text("# edited"),
+        lambda: [file.write_bytes(b"torn") for file in tmp_path.glob("cache/*/*.safetensors")],
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        _, kept = (model_cache.load_converted("owner/net", keywords, False) for _ in range(2))
+        assert len(conversions) == count
+    assert kept is not model and kept.function == model.function
+    assert all(np.array_equal(kept.weights[name], own) for name, own in model.weights.items())
+
+
+@pytest.mark.parametrize(("name", "trust"), [("my.nets:build", False), ("net", True), (".", False)])
+def test_models_that_depend_on_other_code_or_files_are_not_kept(conversions, name, trust):
+    for _ in range(2):
+        model_cache.load_converted(name, {}, trust)
+    assert len(conversions) == 2
+
+
+def test_the_models_that_were_used_last_stay(conversions, monkeypatch, model_file):
+    monkeypatch.setattr(model_cache, "MODEL_BYTES", 1.5 * model_file.stat().st_size)
+    for name in ("a", "b", "b", "a"):
+        assert isinstance(model_cache.load_converted(name, {}, False), jp.Classifier)
+    assert conversions == ["a", "b", "a"]
+
+
+def test_help_imports_no_framework():
+    code = "import sys, jaxperturb.cli.app; print({'jax', 'numpy', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
