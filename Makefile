@@ -4,7 +4,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow lint benchmark
+.PHONY: install demo test test-slow test-wheel lint benchmark
 
 install: $(VENV)/.installed
 
@@ -23,6 +23,10 @@ test: install
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 -m slow
 
+# Installs a built wheel in a fresh environment outside the checkout, and runs the demo there.
+test-wheel: install
+	.ci/wheel $(BIN)/python
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,4 +34,4 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.table

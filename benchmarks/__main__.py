@@ -8,15 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-# Both frameworks share the card.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
 import jax
 import torch
 
 from benchmarks.case import OURS
 from benchmarks.cases import CASES
-from benchmarks.measure import measure
+from benchmarks.measure import match_frameworks, measure
 from benchmarks.workload import Workload
 from jaxperturb.cli.options import fractions
 from jaxperturb.ops.devices import default_device
@@ -74,8 +71,7 @@ def main(argv: list[str] | None = None) -> None:
         # Through the environment too, for the processes that time first calls.
         os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda"}[arguments.device]
         jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-    # On a GPU, JAX uses TF32 for matrix products as well as for convolutions.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    match_frameworks()
     record: dict[str, Any] = {
         "device": default_device().device_kind,
         "cores": usable_cores(),

@@ -14,7 +14,6 @@ from benchmarks.case import OURS, Case, torch_contenders
 from benchmarks.workload import Workload
 from torch_bridge import reference
 
-STEPS = 40
 # Runs differ by their random starts. Ours may leave this much more of the images standing.
 CHANCE = 0.005
 
@@ -22,7 +21,7 @@ CHANCE = 0.005
 class _Problem:
     def __init__(self, workload: Workload, count: int, eps: Sequence[float]) -> None:
         self.workload, self.module = workload, workload.module.eval()
-        self.eps = list(workload.eps or eps)
+        self.eps, self.steps = list(workload.eps or eps), workload.steps or 40
         self.images = workload.images(workload.count or count)
         self.pixels = workload.tensor(self.images)
         self.labels = self.module(self.pixels).argmax(1)
@@ -32,13 +31,13 @@ class _Problem:
         import foolbox
 
         model = foolbox.PyTorchModel(self.module, (0, 1), self.workload.device)
-        attack = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / STEPS, steps=STEPS)
+        attack = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / self.steps, steps=self.steps)
         return lambda: attack(model, self.pixels, self.labels, epsilons=self.eps)[1]
 
     def torchattacks(self) -> Callable[[], Any]:
         from torchattacks import PGD
 
-        attacks = [PGD(self.module, eps, 2.5 * eps / STEPS, STEPS) for eps in self.eps]
+        attacks = [PGD(self.module, eps, 2.5 * eps / self.steps, self.steps) for eps in self.eps]
         return lambda: [attack(self.pixels, self.labels) for attack in attacks]
 
     def autoattack(self) -> Callable[[], Any]:
@@ -97,7 +96,8 @@ def pgd(workload: Workload, *, early_exit: bool) -> Case:
                 problem.images,
                 problem.classes,
                 eps=eps,
-                step_size=None if early_exit else 2.5 * eps / STEPS,
+                steps=problem.steps,
+                step_size=None if early_exit else 2.5 * eps / problem.steps,
                 early_exit=early_exit,
             ).adversarial
             for eps in problem.eps
@@ -106,7 +106,9 @@ def pgd(workload: Workload, *, early_exit: bool) -> Case:
     def theirs(module: Any) -> list[Any]:
         arguments = module, problem.pixels, problem.labels
         return [
-            reference.pgd(*arguments, eps=eps, steps=STEPS, step_size=2.5 * eps / STEPS).adversarial
+            reference.pgd(
+                *arguments, eps=eps, steps=problem.steps, step_size=2.5 * eps / problem.steps
+            ).adversarial
             for eps in problem.eps
         ]
 
@@ -116,7 +118,7 @@ def pgd(workload: Workload, *, early_exit: bool) -> Case:
         "torchattacks": problem.torchattacks,
         **({} if early_exit else torch_contenders(workload, theirs)),
     }
-    return problem.case(f"PGD-{STEPS}", contenders, at_least_as_strong=early_exit)
+    return problem.case(f"PGD-{problem.steps}", contenders, at_least_as_strong=early_exit)
 
 
 def curve(workload: Workload, *, attack: str) -> Case:

@@ -22,7 +22,7 @@ def _mask_case(
     samples: int,
     steps: int,
 ) -> Case:
-    images = workload.images(count)
+    images, steps = workload.images(count), workload.steps or steps
     pixels = workload.tensor(images)
     targets = workload.module(pixels).argmax(1)
     settings = {"steps": steps, "noise_samples": samples}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from math import inf
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 import torch
 
+from benchmarks.arithmetic import operations, peak_rate, share_in_products
 from benchmarks.case import OURS
 from benchmarks.cases import CASES
 from benchmarks.tuning import VARIANTS
@@ -49,17 +51,47 @@ def _in_fresh_process(case: str, workload: Workload, contender: str) -> dict[str
         return pool.submit(_first_call, case, replace(workload), contender).result()
 
 
+def match_frameworks() -> None:
+    """One device for each. On a GPU, JAX uses TF32 for products as well as for convolutions."""
+    if jax.local_device_count() > 1:
+        jax.config.update("jax_default_device", default_device())
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+
+
+def _rounds(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:
+    """Seconds, in turn. A tuned form that is a fifth behind the best one is not run again."""
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for _ in range(repeats):
+        best = min((min(times[n], default=inf) for n in calls if n in VARIANTS), default=inf)
+        for label, call in calls.items():
+            if (
+                label == "plain"
+                or label not in VARIANTS
+                or min(times[label], default=0) < 1.2 * best
+            ):
+                times[label].append(_timed(call)[0])
+    return times
+
+
 def measure(
-    name: str, workload: Workload, *, repeats: int, skip: Collection[str], first_calls: bool
+    name: str,
+    workload: Workload,
+    *,
+    repeats: int,
+    skip: Collection[str],
+    first_calls: bool,
+    arithmetic: bool = False,
 ) -> dict[str, Any]:
-    """Check one case, and time it. A ratio over 1 means that jaxperturb is faster."""
+    """Check one case, and time it. A ratio over 1 means that jaxperturb is faster.
+
+    `arithmetic` is for a case whose unit is one pass forward and back.
+    """
     case = CASES[name](workload)
     calls = {label: build() for label, build in case.contenders.items() if label not in skip}
     first = {label: _timed(call) for label, call in calls.items()}
     notes = case.check({label: result for label, (_, result) in first.items()})
-    rounds = [{label: _timed(call)[0] for label, call in calls.items()} for _ in range(repeats)]
-    rounds = rounds or [{label: seconds for label, (seconds, _) in first.items()}]
-    seconds = {label: median(times[label] for times in rounds) for label in calls}
+    times = {label: own or [first[label][0]] for label, own in _rounds(calls, repeats).items()}
+    seconds = {label: median(own) for label, own in times.items()}
 
     baselines = {
         label: label for label in calls if label == "plain" or label not in (OURS, *VARIANTS)
@@ -68,14 +100,19 @@ def measure(
         baselines["tuned"] = min(variants, key=seconds.__getitem__)
     contenders = {
         label: {
-            "seconds": [times[label] for times in rounds],
+            "seconds": times[label],
             "milliseconds_per_unit": 1000 * seconds[label] / case.units,
         }
         for label in calls
     }
-    for label in {OURS, *baselines.values()} if first_calls else ():
+    limits = {}
+    if arithmetic:
+        limits["floor"] = 1000 * operations(workload) / peak_rate(workload.device)
+        limits["in_products"] = share_in_products(calls[OURS])
+    for label in {OURS, *baselines} - {"tuned"} if first_calls else ():
         contenders[label] |= _in_fresh_process(name, workload, label)
     return {
+        **limits,
         "case": name,
         "model": workload.name,
         "size": workload.size,

@@ -31,6 +31,7 @@ class Workload:
     data: Path | None = None
     count: int | None = None
     eps: tuple[float, ...] | None = None
+    steps: int | None = None
 
     @cached_property
     def source(self) -> Source:

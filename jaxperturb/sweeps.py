@@ -21,6 +21,7 @@ from jaxperturb.explain.extremal import ExtremalPerturbation, extremal_perturbat
 from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
 from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
 from jaxperturb.explain.scores import SCORES, Scores
+from jaxperturb.ops.devices import check_memory
 
 MAX_CALLS = 10_000
 # The settings that may differ within a batch. Their whole grid shares the device with the images.
@@ -118,6 +119,8 @@ def sweep(
         _points(method, grid, fixed, len(seeds)),
     )
     count, ids, per_image = len(pixels), check_ids(ids, len(pixels)), _PER_IMAGE.get(method, ())
+    calls = len(points) * len(seeds)
+    check_memory(f"A sweep of {calls:,} runs on {count:,} images", 2 * calls * pixels.nbytes)
     together = [name for name in grid if name in per_image and None not in list(grid[name])]
     groups: dict[str, list[int]] = defaultdict(list)
     for index, point in enumerate(points):
@@ -139,7 +142,7 @@ def sweep(
             if classes is None
             else [check_per_image("classes", np.array(classes, object), count)[rows]]
         )
-        told = progress and share_of(progress, len(runs), len(members), len(points) * len(seeds))
+        told = progress and share_of(progress, len(runs), len(members), calls)
         found = method(
             model, pixels[rows], *given, key=seed, ids=ids[rows], progress=told, **settings
         )

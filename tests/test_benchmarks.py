@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from benchmarks.__main__ import main
+from benchmarks.arithmetic import operations
 from benchmarks.case import require_close
 from benchmarks.cases import CASES
+from benchmarks.table import rewritten
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
 from tests.helpers import assert_close
@@ -49,3 +51,10 @@ def test_an_attack_that_is_weaker_or_strays_is_not_timed():
     for wrong in images, 1 - images:
         with pytest.raises(AssertionError, match="not timing"):
             case.check({"jaxperturb": [wrong], "peer": peer})
+
+
+def test_the_floor_counts_both_passes_and_the_page_keeps_its_words():
+    workload = Workload("tests.helpers:tiny_module", True, (20, 24))
+    assert operations(workload) == 2 * 2 * (10 * 12 * 27 * 8 + 5 * 6 * 72 * 16 + 160)
+    page = "Before\n<!-- a -->\nold\n<!-- end -->\nAfter\n"
+    assert rewritten(page, {"a": "new\n"}) == page.replace("old", "new")

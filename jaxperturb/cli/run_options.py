@@ -37,7 +37,7 @@ class RunOptions:
         FitChoice | None,
         _option("squash and pad keep the whole picture. By default as the weights expect."),
     ] = None
-    figures: Annotated[int, _option("The first images get large pictures.", min=0)] = (
+    figures: Annotated[int, _option("How many of the first images get large pictures.", min=0)] = (
         DEFAULT_FIGURES
     )
     save_every: Annotated[

@@ -1,5 +1,6 @@
 """What the mask methods share: a mask in [0, 1], moved by Adam, in one of two games."""
 
+from math import prod
 from typing import Any, ClassVar, Literal, get_args
 
 import jax
@@ -14,6 +15,7 @@ from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_SAMPLES, run
 from jaxperturb.engine.method import Method, State, Task, cosine_decay
 from jaxperturb.explain.explanation import Explanation, make_explanation
+from jaxperturb.ops.devices import check_memory
 from jaxperturb.ops.filters import shift
 from jaxperturb.pytrees import pytree, static
 
@@ -124,6 +126,7 @@ def explain_with(
         samples = 1  # they would all be the same
 
     shape = (len(pixels), *method.mask_shape(pixels.shape[1:]))
+    check_memory(f"An array of {shape} masks", 8 * prod(shape))
     start = np.asarray(_start_values(mask_init), np.float32)
     if start.shape not in ((), shape[1:], shape):
         raise ValueError(f"mask_init has shape {start.shape}, not {shape[1:]} or {shape}.")

@@ -163,8 +163,8 @@ class AttackJob(Job):
             return {"figure": pictures.side_by_side(panels)}
 
         preview = pictures.attack_preview(image, found.adversarial)
-        arrays = {"image": image, "adversarial": found.adversarial}
-        return Outcome(row, preview, figures, arrays, {saved: found.adversarial})
+        copies = {"image": image, "adversarial": found.adversarial}
+        return Outcome(row, preview, figures, {}, copies, {saved: found.adversarial})
 
     def verdict(self, row: Row) -> str:
         return self.verdicts[

@@ -108,8 +108,8 @@ def _save_files(folder: Path, name: str, outcome: Outcome, has_figures: bool) ->
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         return folder / path
 
-    if outcome.arrays:
-        np.savez(new(f"{ARRAYS}/{name}.npz"), **outcome.arrays)
+    if arrays := {**outcome.arrays, **(outcome.copies if has_figures else {})}:
+        np.savez(new(f"{ARRAYS}/{name}.npz"), **arrays)
     for title, picture in outcome.figures().items() if has_figures else ():
         picture.save(new(f"{PICTURES}/{name}/{title}.png"), compress_level=1)
     for path, pixels in outcome.files.items():

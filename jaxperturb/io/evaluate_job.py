@@ -45,7 +45,7 @@ class EvaluateJob(Job):
         self, model: Classifier, seed: int = 0, *, save_examples: bool = False, **given: Any
     ) -> None:
         self.model, options = model, all_settings(robustness, given)
-        self.options, self.eps = options | {"key": seed}, np.atleast_1d(options["eps"])
+        self.options, self.eps = options | {"key": seed}, np.array(options["eps"], float, ndmin=1)
         self.settings = {
             "command": "evaluate",
             "save_examples": save_examples,

@@ -119,11 +119,12 @@ class ExplainJob(Job):
             "last_loss": losses[-1] if len(losses) else None,
             **{name: value for name, value in scores.items() if not np.isnan(value)},
         }
-        arrays = {"mask": found.mask, "saliency": found.saliency, "perturbed": found.perturbed}
-        arrays |= {"image": image} | {f"history_{k}": terms for k, terms in found.history.items()}
+        arrays = {"mask": found.mask, "saliency": found.saliency}
+        copies = {"image": image, "perturbed": found.perturbed}
+        arrays |= {f"history_{k}": terms for k, terms in found.history.items()}
         small = pictures.small(image)
         preview = small, pictures.overlay(small, pictures.small(found.saliency))
-        return Outcome(row, preview, lambda: self._figures(image, found, after), arrays)
+        return Outcome(row, preview, lambda: self._figures(image, found, after), arrays, copies)
 
     def _figures(self, image: np.ndarray, found: Any, after: Any) -> Mapping[str, Image.Image]:
         label = short_name(found.targets, self.model.class_names)

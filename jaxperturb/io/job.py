@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
         preview: Pictures of one size for the report, made with `pictures.small`.
         figures: Draws its large pictures, by name. Most images of a long run get none.
         arrays: Saved together.
+        copies: Image-sized arrays that follow from the rest. They are saved only with figures.
         files: Images to read back, by their path in the run.
         details: More rows, which only `Job.finish` reads, as the row's "details".
     """
@@ -32,6 +33,7 @@ class Outcome(NamedTuple):
     preview: Sequence[np.ndarray]
     figures: Callable[[], Mapping[str, Image.Image]] = dict
     arrays: Mapping[str, Any] = {}
+    copies: Mapping[str, Any] = {}
     files: Mapping[str, np.ndarray] = {}
     details: Sequence[Row] = ()
 

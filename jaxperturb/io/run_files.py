@@ -22,7 +22,7 @@ from jaxperturb.io.files import PathLike
 from jaxperturb.io.inputs import dataset_inputs, find_inputs
 from jaxperturb.io.job import Job
 from jaxperturb.io.labels import Classes, labelled
-from jaxperturb.io.run_folder import DEFAULT_FIGURES, Share
+from jaxperturb.io.run_folder import DEFAULT_FIGURES, Share, is_run_folder
 from jaxperturb.io.runner import Observer, Plan, run_job
 from jaxperturb.io.saved_run import SavedRun, load_run
 from jaxperturb.preprocessing import Fit
@@ -97,4 +97,5 @@ def run_files(
     hosts = Share(*(share or (jax.process_index(), jax.process_count())))
     plan = Plan(Path(out), overwrite, fit, figures, save_every, hosts)
     run_job(_job(method, model, seed, **settings), items, plan, _Telling(progress))
-    return load_run(out)
+    # A host without a share may be done before any other has begun.
+    return load_run(out) if is_run_folder(Path(out)) else SavedRun(Path(out), {}, [], None)

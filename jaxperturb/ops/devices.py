@@ -77,10 +77,10 @@ def devices_beside(device: jax.Device) -> list[jax.Device]:
 
 
 @cache
-def memory_of(device: jax.Device | None = None) -> int:
+def memory_of(device: jax.Device | None = None) -> float:
     """The limit, not what is free: chunks must not change from one run to the next."""
     if device is not None and device.platform != "cpu":
-        return (device.memory_stats() or {}).get("bytes_limit", 4096 * MEGABYTE)
+        return (device.memory_stats() or {}).get("bytes_limit", inf)
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
     total = psutil.virtual_memory().total
     return total if limit == "max" else min(total, int(limit))
@@ -103,7 +103,7 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
     # A backward pass keeps about half of the activations.
     least = footprint.activations / 2 + footprint.held
     check_memory("One image in this model", footprint.weights + least, device)
-    fits = memory_of(device) // least
+    fits = memory_of(device) / least
     devices = tuple(devices_beside(device))
     lanes, devices = len(devices), devices if len(devices) > 1 else ()
     if device.platform == "cpu":
@@ -116,7 +116,8 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
         rate = 700 * MEGABYTE / footprint.activations
         return Capacity(len(devices) or usable_cores(), batch, overhead, rate, devices, fits)
     # Half the pool is left for cuDNN's workspaces and the user's own arrays.
-    room = memory_of(device) / 2 - 2 * footprint.weights
+    pool = memory_of(device) if fits < inf else 4096 * MEGABYTE  # some allocators do not tell
+    room = pool / 2 - 2 * footprint.weights
     # Between two calls the first device holds what every lane keeps.
     each = footprint.activations + lanes * footprint.held
     batch = _power_of_two_within(min(room / each, 16384 * MEGABYTE / footprint.activations), 4096)

@@ -66,7 +66,7 @@ def test_a_run_holds_what_the_method_gives_and_loads_back():
 def test_the_curve_of_many_batches_is_that_of_one_call():
     pixels = np.random.default_rng(0).random((COUNT, *SHAPE), np.float32)
     labels = (np.asarray(LINEAR(pixels)).argmax(1) + (np.arange(COUNT) < 2)) % 3
-    options = {"eps": [0.05, 0, 0.02], "attack": "pgd", "steps": 3}
+    options = {"eps": np.float32([0.05, 0, 0.02]), "attack": "pgd", "steps": 3}
     run = jp.run_files(
         jp.robustness, LINEAR, jp.Dataset(pixels, labels), "r", save_every=4, **options
     )
@@ -123,7 +123,7 @@ def test_a_full_disk_loses_only_the_batch_that_met_it(monkeypatch, victim):
 def test_files_that_a_power_cut_lost_are_made_again():
     _run("run")
     before = results_in("run")
-    next(Path("run/arrays").glob("06-*")).write_bytes(b"")
+    next(Path("run/adversarial").glob("06-*")).write_bytes(b"")
     _run("run")
     assert results_in("run") == before and _batches_done("run") == 4
 
@@ -192,6 +192,7 @@ def test_a_second_process_is_refused(share):
 
 def test_hosts_take_shares_with_or_without_a_common_disk():
     _run("whole")
+    assert _run("idle", share=(3, 4)).rows == []
     assert _run("run", share=(1, 2)).summary is None
     assert [row["name"][:2] for row in jp.load_run("run").rows] == ["05", "06", "07", "08"]
     _run("apart", share=(0, 2))
