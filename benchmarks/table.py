@@ -30,7 +30,7 @@ def lenet() -> nn.Module:
 
 
 class Row(NamedTuple):
-    """`steps` and `images` keep a call to a few seconds. `torch.compile` takes a minute to build."""
+    """`steps` and `images` keep a call to a few seconds. `torch.compile` builds for a minute."""
 
     title: str
     case: str = "pixel-mask"

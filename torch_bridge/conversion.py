@@ -15,6 +15,8 @@ from torch_bridge.lowering.layout import concatenate
 from torch_bridge.lowering.program import Lowerer
 from torch_bridge.modules import Scores
 
+MAX_INPUT_PIXELS = 8192 * 8192
+
 
 def _logits(b: Builder, scores: object) -> str:
     """The node of (batch, classes) logits behind the module's scores."""
@@ -66,6 +68,8 @@ def convert(
     shape = tuple(input_shape)
     if len(shape) != 3 or min(shape) < 1 or shape[0] <= 4 < shape[1] == shape[2]:
         raise ValueError(f"input_shape is (height, width, channels) of one image, not {shape}.")
+    if shape[0] * shape[1] > MAX_INPUT_PIXELS:
+        raise ValueError(f"A model takes up to {MAX_INPUT_PIXELS:,} pixels, not {shape[:2]}.")
     scores = Scores(module, output)
     program = export(scores, shape)
     with torch.no_grad():

@@ -33,6 +33,11 @@ def example_input(module: nn.Module, input_shape: Sequence[int]) -> torch.Tensor
     return like.new_zeros(1, channels, height, width)
 
 
+def pixels_for(module: nn.Module, images: Any) -> torch.Tensor:
+    """(..., H, W, C) arrays as the module takes them."""
+    return example_input(module, (1, 1, 1)).new_tensor(images).movedim(-1, -3).contiguous()
+
+
 def _pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
     if key is not None:
         return output[key]

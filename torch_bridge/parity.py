@@ -19,7 +19,7 @@ from jaxperturb.compiled import compile_for
 from jaxperturb.graph import Graph, Layer
 from jaxperturb.io.images import sample_images
 from jaxperturb.layers import public_axes, public_shape
-from torch_bridge.modules import Logits, evaluating, example_input
+from torch_bridge.modules import Logits, evaluating, pixels_for
 from torch_bridge.reference import Normalized
 from torch_bridge.report import Check, image_errors, largest_error, table, typical_error
 
@@ -116,7 +116,7 @@ def _torch_pass(module: Any, images: np.ndarray, layers: Sequence[Layer] = ()) -
             if output.requires_grad:
                 output.register_hook(lambda g: gradients.update({layer.name: public(g, layer)}))
 
-    x = example_input(module, (1, 1, 1)).new_tensor(images).permute(0, 3, 1, 2).contiguous()
+    x = pixels_for(module, images)
     with ExitStack() as hooks:
         for name, submodule in module.module.module.named_modules() if layers else ():
             hooks.enter_context(submodule.register_forward_hook(partial(record, name)))

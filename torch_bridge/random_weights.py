@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from jaxperturb.io.images import sample_images
-from torch_bridge.modules import evaluating, example_input
+from torch_bridge.modules import evaluating, pixels_for
 from torch_bridge.reference import Normalized
 from torch_bridge.zoo import Source
 
@@ -36,7 +36,7 @@ def _scale_to_unit(layer: Any, inputs: Any, output: Tensor) -> Tensor:
 def randomize(source: Source, seed: int = 0) -> None:
     """Fit an untrained module's weights and BatchNorm statistics to photographs, in place."""
     module, pixels = source.module, sample_images(source.input_shape, 4)
-    images = example_input(module, (1, 1, 1)).new_tensor(pixels).movedim(-1, 1).contiguous()
+    images = pixels_for(module, pixels)
     generator = torch.Generator().manual_seed(seed)
 
     def normal(like: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def small(pixels: np.ndarray) -> np.ndarray:
 
 @cache
 def _jet() -> np.ndarray:
-    levels = np.arange(256, dtype=np.uint8)
+    levels = np.arange(256, dtype=np.uint8)[:, None]
     return cv2.applyColorMap(levels, cv2.COLORMAP_JET)[:, 0, ::-1] / np.float32(255)
 
 

@@ -38,5 +38,6 @@ def line_plots(
             axes.plot(x, y, marker="o" if len(x) < 30 else None, label=name)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.3)
+        axes.locator_params("x", nbins=6)
         axes.legend()
     return render(figure)

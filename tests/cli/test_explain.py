@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from matplotlib import colormaps
 from PIL import Image
 
 import jaxperturb as jp
@@ -59,6 +60,11 @@ def test_the_run_folder_holds_what_the_api_gives(explain, photo, table, model, m
     assert pictures.keys() == {"mask", "heatmap", "overlay", "perturbed", "figure", "loss"}
     np.testing.assert_allclose(pictures["perturbed"], 255 * expected.perturbed[0], atol=0.51)
     np.testing.assert_allclose(pictures["mask"], 255 * expected.saliency[0], atol=0.51)
+
+    colours = colormaps["jet"](np.asarray(expected.saliency[0]))[..., :3]
+    np.testing.assert_allclose(pictures["heatmap"] / 255, colours, atol=0.16)
+    preview = np.asarray(Image.open(f"run/previews/{row['name']}.jpg").convert("L"), float)
+    assert np.abs(preview[:, :24] - np.asarray(Image.open("cat.png").convert("L"))).mean() < 8
 
     settings = json.loads(Path("run/settings.json").read_text())
     wanted = {"jaxperturb_run_format": 1, "method": method, "seed": 3, "l1": 0.5, "steps": 20}
@@ -144,6 +150,8 @@ def test_squashing_keeps_the_whole_picture(explain, tmp_path):
         (["--fill", "blur"], "--fill is not a setting of --method pixel-mask"),
         (["--preset", "authors"], "preset is one of"),
         (["--model", "resnet81"], "Close: resnet"),
+        (["--model", "tests.helpers:tiny_module", "--input-shape", "9000"], "up to 67,108,864"),
+        (["--cluster", "2/2"], "RANK/COUNT"),
         (["--mean", "half"], "--mean takes numbers"),
     ],
 )

@@ -15,7 +15,7 @@ from jaxperturb.attack.method import LOSSES, AttackMethod
 from jaxperturb.attack.norms import NORMS
 from jaxperturb.batching import take_rows
 from torch_bridge import reference
-from torch_bridge.modules import example_input
+from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error, typical_error
 
@@ -51,9 +51,8 @@ def replay_attack(
     Only the gradient's direction counts, so it is scaled to length 1.
     """
     start, ours = jax.device_get(_record_attack(method, model, images, classes, eps, method.steps))
-    like = example_input(module, (1, 1, 1))
-    pixels, first = (like.new_tensor(array).movedim(-1, 1) for array in (images, start))
-    labels = torch.tensor(classes, device=like.device).long()
+    pixels, first = pixels_for(module, images), pixels_for(module, start)
+    labels = torch.tensor(classes, device=pixels.device).long()
     common: dict[str, Any] = {"eps": eps, "steps": method.steps}
     if isinstance(method, Fool):
         common |= {"lr": method.lr, "goal": method.goal, "projected": method.projected}

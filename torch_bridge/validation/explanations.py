@@ -14,7 +14,7 @@ from jaxperturb import Classifier, MeaningfulPerturbation, PixelMask, grad_cam
 from jaxperturb.explain.mask_method import MaskMethod
 from jaxperturb.layers import default_layer, find_grid, public_axes
 from torch_bridge import reference
-from torch_bridge.modules import example_input
+from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error, typical_error
 
@@ -69,10 +69,10 @@ def replay_mask_method(
     starts = np.full(shape, random_start if mask_init is None else mask_init, np.float32)
     ours, targets, noise = jax.device_get(_record(method, model, images, starts, steps, samples))
 
-    like = example_input(module, (1, 1, 1))
+    like = pixels_for(module, images)
 
     def pixels(array: np.ndarray | None) -> Any:
-        return None if array is None else like.new_tensor(array).movedim(-1, -3)
+        return None if array is None else pixels_for(module, array)
 
     options: dict[str, Any] = vars(method) | {
         "steps": steps,
@@ -80,7 +80,7 @@ def replay_mask_method(
         "mask_init": like.new_tensor(starts),
         "offsets": None if noise.offset is None else torch.tensor(noise.offset),
     }
-    problem = module, pixels(images), torch.tensor(targets, device=like.device).long()
+    problem = module, like, torch.tensor(targets, device=like.device).long()
     if isinstance(method, PixelMask):
         result = reference.pixel_mask(*problem, draws=pixels(noise.draws), **options)
     else:
@@ -128,7 +128,7 @@ def _mask_checks(
 def _grad_cam_checks(model: Classifier, module: Any, images: np.ndarray) -> Iterator[Check]:
     if not any(find_grid(layer, images.shape[1:3]) for layer in model.layers()):
         return
-    pixels = example_input(module, (1, 1, 1)).new_tensor(images).movedim(-1, 1)
+    pixels = pixels_for(module, images)
     name, call, to_map = default_cam_layer(model)
     layer = module.module.module.get_submodule(name)
     expected = (

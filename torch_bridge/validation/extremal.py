@@ -13,7 +13,7 @@ from torch import nn
 from jaxperturb import Classifier, ExtremalPerturbation
 from jaxperturb.explain.extremal import presets
 from torch_bridge import reference
-from torch_bridge.modules import example_input
+from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error, typical_error
 
@@ -44,10 +44,10 @@ def replay_extremal(
 ) -> tuple[Results, Results]:
     """Our regions and losses, and the reference's. After one step, "momentum" is the gradient."""
     ours, start, targets = jax.device_get(_record(method, model, images, steps))
-    like = example_input(module, (1, 1, 1))
+    pixels = pixels_for(module, images)
     pixels, classes = (
-        like.new_tensor(images).movedim(-1, 1),
-        torch.tensor(targets, device=like.device),
+        pixels,
+        torch.tensor(targets, device=pixels.device),
     )
     theirs = reference.extremal_perturbation(
         module,
@@ -55,7 +55,7 @@ def replay_extremal(
         classes.long(),
         area=_AREA,
         steps=steps,
-        start=like.new_tensor(start),
+        start=pixels.new_tensor(start),
         **vars(method),
     )
     names = "region", "loss", "momentum"

@@ -13,7 +13,7 @@ from jaxperturb import Classifier, apply_patch, locate_patch
 from jaxperturb.attack.patch import PatchMethod, patch_sides
 from jaxperturb.layers import find_grid
 from torch_bridge import reference
-from torch_bridge.modules import example_input
+from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error
 from torch_bridge.validation.explanations import default_cam_layer
@@ -41,8 +41,7 @@ def replay_patch(
     method = PatchMethod(mask, steps, _LR, smoothness, pool=pool, pool_size=len(pool))
     keys = jax.random.split(jax.random.key(0), steps)
     start, patch, losses, scenes = jax.device_get(_record(method, model, images[0], keys))
-    like = example_input(module, (1, 1, 1))
-    pixels, first = (like.new_tensor(array).movedim(-1, -3) for array in (images, start))
+    pixels, first = pixels_for(module, images), pixels_for(module, start)
     draws = torch.tensor(scenes.image).long(), torch.tensor(scenes.placement.corner)
     theirs = reference.train_patch(module, pixels, 0, first, *draws, lr=_LR, smoothness=smoothness)
     return {"patch": patch, "loss": losses}, {
@@ -71,7 +70,7 @@ def patch_checks(
     name, call, to_map = default_cam_layer(model)
     expected = reference.locate_patch(
         module,
-        example_input(module, (1, 1, 1)).new_tensor(patched).movedim(-1, 1),
+        pixels_for(module, patched),
         layer=module.module.module.get_submodule(name),
         call=call,
         to_map=to_map,
