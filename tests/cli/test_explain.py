@@ -165,6 +165,7 @@ def test_an_empty_folder_is_named(explain, tmp_path):
     assert "no images in empty" in explain("empty", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_demo_finds_the_tie(cli, table):
     cli("demo", "--out", "demo")
