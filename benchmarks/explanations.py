@@ -7,6 +7,7 @@ on where it stopped, and a larger --slow computes only what lacks.
 import argparse
 import json
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ from torch_bridge.random_weights import randomize
 
 CURVE_STEPS = 10
 METHODS = ("grad-cam", "meaningful", "pixel-mask", "extremal")
+CHECKED = (*METHODS, "meaningful fine")
 PAIRS = [
     *((name, f"{name} published") for name in METHODS[1:]),
-    *((name, other) for name in METHODS[1:3] for other in ("grad-cam", "extremal published")),
+    *product(("meaningful", "meaningful fine", "pixel-mask"), ("grad-cam", "extremal published")),
     ("extremal", "grad-cam"),
 ]
 Results = dict[str, dict[str, np.ndarray]]
@@ -110,7 +112,7 @@ class Study:
             return stats.spearmanr(*(np.ravel(resize(m, (56, 56))) for m in maps))[0]  # type: ignore[arg-type]
 
         others = {
-            name: maps_of(name, *arguments, self.out / "random")["saliency"] for name in METHODS
+            name: maps_of(name, *arguments, self.out / "random")["saliency"] for name in CHECKED
         }
         return {
             n: np.array(list(map(correlation, results[n]["saliency"], m)))
@@ -153,7 +155,7 @@ def report(study: Study, results: Results) -> None:
             interval(study.mosaic_pointing(name)),
             interval(likeness[name]) if name in likeness else "",
         ]
-        for name in ("random", "centre", *METHODS)
+        for name in ("random", "centre", *CHECKED)
     ]
     print_table(["method", "pointing on mosaics", "rank correlation with random weights"], rows)
 

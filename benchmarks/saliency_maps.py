@@ -38,6 +38,7 @@ CONTENDERS = {
     "centre": Contender(_centre),
     "grad-cam": Contender(jp.grad_cam),
     "meaningful": Contender(jp.meaningful_perturbation),
+    "meaningful fine": Contender(partial(jp.meaningful_perturbation, preset="fine")),
     "meaningful published": Contender(partial(jp.meaningful_perturbation, preset="published")),
     "meaningful authors": Contender(partial(jp.meaningful_perturbation, preset="authors"), True),
     "pixel-mask": Contender(jp.pixel_mask),

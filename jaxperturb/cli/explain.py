@@ -47,7 +47,7 @@ def explain(
     ] = None,
     label_column: shared.LabelColumn = None,
     preset: Annotated[
-        str, typer.Option(help="default or published; also quick or authors.")
+        str, typer.Option(help="default or published; also quick, fine or authors.")
     ] = "default",
     seed: shared.Seed = 0,
     scores: shared.WithScores = False,

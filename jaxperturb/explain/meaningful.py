@@ -76,7 +76,8 @@ def presets(size: Sequence[int]) -> Presets:
         "mask_blur": 2 * scale,
         "jitter": round(4 * scale),
     }
-    return {"default": default, "published": _PUBLISHED, "authors": _AUTHORS}
+    fine = default | {"l1": 1.5, "tv": 10.0}
+    return {"default": default, "fine": fine, "published": _PUBLISHED, "authors": _AUTHORS}
 
 
 class Noise(NamedTuple):
@@ -211,7 +212,7 @@ def meaningful_perturbation(
 ) -> Explanation:
     """Find the smallest smooth region whose presence holds the class, or whose removal loses it.
 
-    Settings left at None come from `preset`: "default", "published" or "authors". The arguments
+    Settings left at None come from `preset`: "default", "fine", "published" or "authors". Arguments
     that are not listed are those of `optimize`.
 
     Args:
