@@ -30,7 +30,7 @@ def lenet() -> nn.Module:
 
 
 class Row(NamedTuple):
-    """`steps` and `images` keep a call to a few seconds. `torch.compile` builds for a minute."""
+    """`steps` and `images` keep a call to a few seconds."""
 
     title: str
     case: str = "pixel-mask"
@@ -38,15 +38,14 @@ class Row(NamedTuple):
     steps: int | None = None
     images: int | None = None
     size: tuple[int, ...] | None = None
-    compiles: bool = False
 
 
 MODELS = [
-    Row("ResNet-18", steps=5, compiles=True),
-    Row("ResNet-50", model="resnet50.a1_in1k", steps=2, compiles=True),
+    Row("ResNet-18", steps=5),
+    Row("ResNet-50", model="resnet50.a1_in1k", steps=2),
     Row("VGG16", model="torchvision:vgg16", steps=1),
-    Row("MobileNetV3-Small", model="mobilenetv3_small_100", steps=20, compiles=True),
-    Row("LeNet", model="benchmarks.table:lenet", steps=500, size=(28, 28, 1), compiles=True),
+    Row("MobileNetV3-Small", model="mobilenetv3_small_100", steps=20),
+    Row("LeNet", model="benchmarks.table:lenet", steps=500, size=(28, 28, 1)),
     Row("ConvNeXt-T", model="convnext_tiny", steps=1),
     Row("ViT-B/16", model="vit_base_patch16_224", steps=1),
 ]
@@ -62,7 +61,8 @@ METHODS = [
     Row("Meaningful, 8 images", "meaningful-batch", steps=8),
     Row("PixelMask, 8 images", "pixel-mask-batch", steps=4),
     Row("PGD, 1 image", "pgd-full", images=1),
-    Row("PGD, 8 images", "pgd-full", steps=10, images=8),
+    Row("PGD, 8 images", "pgd-full", steps=20, images=8),
+    Row("Patch training, 4 images a step", "patch"),
 ]
 
 
@@ -73,8 +73,7 @@ def measured(row: Row, folder: Path, repeats: int) -> dict[str, Any]:
         is_random = not row.model.endswith("_in1k")
         workload = Workload(row.model, is_random, row.size, count=row.images, steps=row.steps)
         options: dict[str, Any] = {"first_calls": row in MODELS, "arithmetic": row not in METHODS}
-        skip = [] if row.compiles else ["compiled"]
-        result = measure(row.case, workload, repeats=repeats, skip=skip, **options)
+        result = measure(row.case, workload, repeats=repeats, skip=(), **options)
         folder.mkdir(parents=True, exist_ok=True)
         write_json(path, result)
         print(row.title, result["ratios"], flush=True)

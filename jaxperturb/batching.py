@@ -34,7 +34,12 @@ def choose_chunk_size(count: int, capacity: Capacity) -> int:
 
 def take_chunk(arrays: Any, start: int, size: int) -> Any:
     """`size` rows of each NumPy array in a pytree, repeating the last row past the end."""
-    return jax.tree.map(lambda a: a.take(range(start, start + size), 0, mode="clip"), arrays)
+
+    def take(array: np.ndarray) -> np.ndarray:
+        rows = array[start : start + size]
+        return rows if len(rows) == size else rows.take(range(size), 0, mode="clip")
+
+    return jax.tree.map(take, arrays)
 
 
 def take_rows(arrays: Any, rows: Any) -> Any:

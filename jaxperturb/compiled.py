@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from jaxperturb.threads import map_in_order
 
 AXIS = "images"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+# Each program's bytes. Asking XLA again would take a fifth of a one-image call.
+_NEEDED = WeakKeyDictionary[Any, int]()
 
 
 def compile_for(
@@ -23,11 +26,12 @@ def compile_for(
 
     JAX's context managers (precision, default device) hold only in the thread that entered them.
     """
-    device = device_of(args)
-    program = function.lower(*args, **static).compile(compiler_options(device, quick=quick))
-    if sizes := program.memory_analysis():
-        needed = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        check_memory("One step with these settings", needed + sizes.argument_size_in_bytes, device)
+    device, traced = device_of(args), function.trace(*args, **static)
+    program = traced.lower().compile(compiler_options(device, quick=quick))
+    if traced.jaxpr not in _NEEDED and (sizes := program.memory_analysis()):
+        made = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        _NEEDED[traced.jaxpr] = made + sizes.argument_size_in_bytes
+    check_memory("One step with these settings", _NEEDED.get(traced.jaxpr, 0), device)
     return program
 
 

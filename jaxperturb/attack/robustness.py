@@ -19,7 +19,6 @@ from jaxperturb.attack.search import (
     attempts_of,
     check_eps,
     check_samples,
-    total_steps,
 )
 from jaxperturb.batching import Progress, share_of
 from jaxperturb.checks import check_choice, check_ids, check_images, check_key
@@ -156,8 +155,8 @@ def robustness(
     ids = check_ids(ids, count)
     # Aiming away from the prediction serves both figures: it is the label wherever that is right.
     tasks = make_tasks(model, pixels, None, key, ids)
-    samples, steps = check_samples(noise_samples, model), len(radii) * total_steps(attempts)
-    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, steps)
+    samples = check_samples(noise_samples, model)
+    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, attempts * len(radii))
 
     found, levels = Found.nothing(tasks), np.unique(radii)
     flipped_at, nonfinite_at = np.full((2, count), np.inf)

@@ -143,10 +143,6 @@ def attempts_of(
     return [strongly_typed(replace(common, rival=r, **changes)) for r in rivals] * restarts
 
 
-def total_steps(attempts: Sequence[AttackMethod]) -> int:
-    return sum(int(attempt.steps) for attempt in attempts)
-
-
 class Attacker:
     """Attacks rows of one batch again and again, with the same compiled programs."""
 
@@ -158,17 +154,21 @@ class Attacker:
         ids: np.ndarray,
         samples: int,
         chunk_size: int | None,
-        steps: int,
+        planned: Sequence[AttackMethod],
     ) -> None:
-        """`steps` is the most that an image can take."""
+        """`planned` holds every attempt that an image may get."""
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
         self.tasks, self.key, self.ids = tasks, key, ids
         self.capacity = model.capacity(tasks.image.shape[1:], _IMAGES_IN_STATE * STATES_PER_SLOT)
-        long_job = len(ids) >= LONG_JOB or len(ids) * samples * steps >= _LONG_ATTACK
+        passes = len(ids) * samples * sum(int(attempt.steps) for attempt in planned)
+        least = _LONG_ATTACK if planned[0].early_exit else LONG_JOB
+        long_job = len(ids) >= LONG_JOB or passes >= least
+        # A short job shares the judge's form, which saves deriving a second.
+        job: dict[str, Any] = {"long_job": long_job, "alone": long_job and len(ids) * samples == 1}
         sizes = self.capacity, len(ids), samples, chunk_size
         self.queues = [
-            Queue(model.frozen(long_job=long_job, bfloat16=bfloat16), *sizes)
+            Queue(model.frozen(**job, bfloat16=bfloat16), *sizes)
             for bfloat16 in [True] * model.searches_in_bfloat16 + [False]
         ]
         self.chunk = choose_chunk_size(len(ids), self.capacity)
@@ -326,7 +326,7 @@ def attack_with(
     if method.quantize and not (fits := is_8_bit(pixels)).all():
         raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
     tasks = make_tasks(model, pixels, classes, key, ids)
-    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, total_steps(attempts))
+    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, attempts)
     won = map_chunks(
         _already_won, attempts[0], (tasks.logits, tasks.target), attacker.capacity, size=1024
     )

@@ -45,6 +45,7 @@ class Queue:
         self.chunk, self.group = plan(count, samples, capacity, chunk_size)[:2]
         self.narrow = chunk_size or ceil_div(self.chunk, 8)
         self.lanes = min(capacity.lanes, ceil_div(count, self.narrow))
+        self.size = self.chunk * (DEPTH if count > self.lanes * self.chunk else 1)
         self.compiled = Programs()
 
     def _seconds(self, images: int, width: int) -> float:
@@ -68,7 +69,7 @@ class Queue:
         """Work on these `rows` of the tasks. After every call, yield those that are done and their
         outcomes. `steps` is the most that one of them can take.
         """
-        size = DEPTH * self.chunk
+        size = self.size
 
         def admit(chosen: np.ndarray) -> Pool:
             padded = take_rows((tasks, ids), np.resize(chosen, size))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import psutil
 
 from jaxperturb.threads import usable_cores
@@ -68,6 +69,13 @@ def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, Any] | Non
         # This pass drops the optimisation barriers that the kernels rely on, before fusion.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     return options or None
+
+
+@cache
+def has_avx512() -> bool:
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    known = *extensions.get("baseline", ()), *extensions.get("found", ())
+    return not {"AVX512_SKX", "X86_V4"}.isdisjoint(known)  # its name before and from NumPy 2.4
 
 
 def devices_beside(device: jax.Device) -> list[jax.Device]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxperturb.ops import winograd
+from jaxperturb.ops import devices, winograd
 from jaxperturb.ops.conv import conv
 from jaxperturb.ops.windows import Pair, Window, gather_taps, total
 
@@ -145,10 +145,12 @@ def choose_kernel(
     inputs, outputs = channels[0] // groups, channels[1] // groups
     output_size = window.output_size(input_size)
     pixels, heavy = output_size[0] * output_size[1], inputs * outputs >= 256**2
+    # With AVX-512 a few rows fill too little of the registers, which costs more than repacking.
+    turns = heavy and not devices.has_avx512()
     if groups > 1 and inputs == outputs == 1:
         return Depthwise(window, groups)
     if window.size == (1, 1):
-        return Product(window, groups, weights_first=heavy and images * pixels <= 256)
+        return Product(window, groups, weights_first=turns and images * pixels <= 256)
 
     least_side = 4 if images >= 32 else 6
     dense = window.stride == window.dilation == (1, 1)
@@ -159,7 +161,7 @@ def choose_kernel(
         tiles = images * prod(winograd.tile_counts(window, output_size))
         # For a few tiles, reading four times the weights costs more than the products save.
         if pays and not (heavy and tiles <= 4):
-            return Winograd(window, groups, weights_first=heavy and tiles <= 36)
+            return Winograd(window, groups, weights_first=turns and tiles <= 36)
     # XLA's convolution is twenty times slower where the window is larger than the input.
     overhangs = window.size[0] > input_size[0] or window.size[1] > input_size[1]
     if groups > 1 or (overhangs and not heavy):
@@ -167,5 +169,5 @@ def choose_kernel(
     if outputs <= NARROW and window.dilation == (1, 1):
         return Widened(window, pixels=NARROW // outputs + 1)
     if heavy and (overhangs or (pixels <= 256 and window.size == (3, 3))):
-        return Product(window, weights_first=images * pixels <= 1024)
+        return Product(window, weights_first=turns and images * pixels <= 1024)
     return Kernel(window)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from jaxperturb.compiled import compile_for
-from jaxperturb.ops import planar
+from jaxperturb.ops import devices, planar
 from jaxperturb.ops.frozen_conv import frozen_conv, plan_conv
 from jaxperturb.ops.trained_conv import trained_conv
 from jaxperturb.ops.windows import Window
@@ -82,6 +82,14 @@ def square(size, stride=1, padding=0):
 def test_every_kernel_matches_torch(window, channels, size, groups, kernels):
     plan = check_against_torch(window, channels, size, groups)
     assert f"{type(plan.forward).__name__} {type(plan.backward).__name__}" == kernels
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("window", [square(1), square(3, 2, 1), square(3, 1, 0)])
+def test_heavy_weights_go_first_only_without_avx512(window, avx512, monkeypatch):
+    monkeypatch.setattr(devices, "has_avx512", lambda: avx512)
+    plan = check_against_torch(window, (256, 256), (8, 8))
+    assert plan.forward.weights_first is not avx512
 
 
 def pairs(low, high):
