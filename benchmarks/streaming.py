@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import jax
@@ -35,8 +34,8 @@ COMMANDS = {
     "explain": Command(jp.meaningful_perturbation, 24),
     "explain --method grad-cam": Command(jp.grad_cam, 768),
     "attack": Command(jp.pgd, 384, (("quantize", True),)),
-    "evaluate": Command(jp.robustness, 256),
-    "defend": Command(jp.remove_patch, 512),
+    "evaluate": Command(jp.robustness, 512),
+    "defend": Command(jp.remove_patch, 1024),
 }
 
 
@@ -51,7 +50,7 @@ def copies(photographs: list[Path], count: int, folder: Path) -> list[Path]:
 def throughput(
     model: jp.Classifier, command: Command, files: list[Path], repeats: int
 ) -> list[str]:
-    """Milliseconds for each image, with both sides compiled."""
+    """Milliseconds for each image in the best round, since the first one compiles."""
     folder, images = files[0].parent, jp.load_images(files, model)
     ids, given, classes = [item.id for item in find_inputs([folder])[0]], {}, []
     if command.method is jp.robustness:
@@ -73,9 +72,8 @@ def throughput(
         call()
         return 1000 * (time.perf_counter() - started) / len(files)
 
-    stream(files[: len(files) // 3])
     rounds = [(timed(bare), timed(lambda: stream(folder))) for _ in range(repeats)]
-    alone, streamed = map(median, zip(*rounds, strict=True))
+    alone, streamed = map(min, zip(*rounds, strict=True))
     return [f"{len(files)}", f"{alone:.1f}", f"{streamed:.1f}", f"{alone / streamed:.0%}"]
 
 
@@ -100,7 +98,7 @@ def main() -> None:
     parser.add_argument("--model", default="resnet18.a1_in1k")
     parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--counts", nargs="*", type=int, default=[1000, 10_000])
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     photographs = [item.path for item in find_inputs([options.images])[0]]
     with tempfile.TemporaryDirectory() as name:
