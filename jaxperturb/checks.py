@@ -169,6 +169,23 @@ def check_numbers(
     return array
 
 
+def check_boxes(owner: str, boxes: Any, order: str = "x0, y0, x1, y1") -> np.ndarray:
+    """(K, 4) from one box or a list. `order` names the corners, the nearer one first."""
+    try:
+        corners = np.asarray(boxes, np.float64)
+    except (TypeError, ValueError):
+        corners = np.array(np.nan)
+    if not np.isfinite(corners).all() or (corners.size and corners.shape[-1:] != (4,)):
+        raise ValueError(f"The boxes of {owner} are not lists of four numbers: {order}.")
+    corners = corners.reshape(-1, 4)
+    if len(backwards := corners[(corners[:, 2:] < corners[:, :2]).any(1)]):
+        raise ValueError(
+            f"The box {backwards[0].tolist()} of {owner} ends before it starts. A box is two "
+            f"corners ({order}), not a corner and a size."
+        )
+    return corners
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.")

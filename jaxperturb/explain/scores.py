@@ -13,7 +13,14 @@ from jax import Array, lax
 
 from jaxperturb import losses
 from jaxperturb.batching import Progress, map_chunks
-from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_number
+from jaxperturb.checks import (
+    check_boxes,
+    check_count,
+    check_ids,
+    check_images,
+    check_key,
+    check_number,
+)
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import make_tasks
 from jaxperturb.engine.method import Task
@@ -147,15 +154,15 @@ def _score_chunk(shared: tuple[_Scorer, Classifier, Array], chunk: tuple[Task, A
 
 def _padded_boxes(boxes: Sequence[Any] | None, count: int) -> np.ndarray:
     """(N, K, 4), where K is a power of two so that few programs serve."""
-    lists = [np.asarray(own, np.float32) for own in ([[]] * count if boxes is None else boxes)]
-    if len(lists) != count or any(own.size and own.shape[-1:] != (4,) for own in lists):
-        raise ValueError(
-            f"boxes are (top, left, bottom, right), in one list for each of {count} images."
-        )
-    most = max(1, *(own.size // 4 for own in lists))
+    given = [[]] * count if boxes is None else boxes
+    order = "top, left, bottom, right"
+    if len(given) != count:
+        raise ValueError(f"boxes are ({order}), in one list for each of {count} images.")
+    lists = [check_boxes(f"image {number}", own, order) for number, own in enumerate(given)]
+    most = max(1, *map(len, lists))
     padded = np.zeros((count, 1 << (most - 1).bit_length(), 4), np.float32)
     for row, own in zip(padded, lists, strict=True):
-        row[: own.size // 4] = own.reshape(-1, 4)
+        row[: len(own)] = own
     return padded
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxperturb.checks import some
+from jaxperturb.checks import check_boxes, some
 from jaxperturb.classifier import Classifier
 from jaxperturb.io.fingerprints import fingerprint
 from jaxperturb.io.images import fit_boxes
@@ -33,6 +33,8 @@ class BoxFile:
         if len(set(names)) < len(names):
             shared = "/".join(Counter(names).most_common(1)[0][0])
             raise ValueError(f"In {path}, {shared} fits several images. Put its folder before it.")
+        for name in names:
+            check_boxes(f"{'/'.join(name)} in {path}", self._entries[name])
 
     def _entry_name(self, item: Input) -> tuple[str, ...]:
         parts = _parts(str(item.path.absolute()))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from jaxperturb.checks import check_images, is_8_bit
+from jaxperturb.checks import check_boxes, check_images, is_8_bit
 from jaxperturb.classifier import Classifier
 from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.ops.devices import check_memory
@@ -185,9 +185,7 @@ def fit_boxes(
     The boxes are in the pixels of the upright photograph, and follow the resize and the crop of
     `load_images`. One that the crop removes becomes empty.
     """
-    corners = np.asarray(boxes, np.float64)
-    if corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,)):
-        raise ValueError(f"The boxes of {os.fspath(path)} are not lists of x0, y0, x1 and y1.")
+    corners = check_boxes(os.fspath(path), boxes)
     height, width, _ = photograph_shape(model)
     with Image.open(path, formats=FORMATS) as file:
         is_sideways = file.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)

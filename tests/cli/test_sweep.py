@@ -36,6 +36,14 @@ def test_explain_adds_scores_to_its_rows(cli, photo, table, model, model_file, t
     assert [row["pointing"] for row in rows] == ["1.0", ""]
 
 
+@pytest.mark.parametrize("box", [[None, 0, 9, 9], ["n/a", 0, 9, 9], [0, 9, 9], {}, [12, 8, 6, 6]])
+def test_a_bad_box_is_refused_before_the_run(cli, photo, model_file, tmp_path, box):
+    (tmp_path / "boxes.json").write_text(json.dumps({"a.png": [box]}))
+    options = "--model", model_file, "--boxes", "boxes.json", "--out", "run"
+    assert "a.png in boxes.json" in cli("explain", photo("a.png"), *options, code=2)
+    assert not (tmp_path / "run").exists()
+
+
 def test_explain_runs_extremal_perturbations_with_several_areas(cli, photo, model_file):
     options = "--method", "extremal", "--area", "0.1,0.5", "--out", "run"
     cli("explain", photo("a.png"), "--model", model_file, *options)

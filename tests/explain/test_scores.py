@@ -95,6 +95,8 @@ def test_boxes_follow_the_resize_and_the_crop(model, tmp_path, fit, turned):
         ({"maps": np.zeros((5, 20, 24, 3))}, "Sum any channels"),
         ({"maps": np.full((5, 2, 2), np.nan)}, "NaN"),
         ({"boxes": [[[0, 0, 1, 1]]]}, "each of 5 images"),
+        ({"boxes": [[]] * 4 + [[[0, np.nan, 1, 1]]]}, "image 4 are not lists of four numbers"),
+        ({"boxes": [[[9, 9, 4, 4]]] * 5}, "ends before it starts"),
     ],
 )
 def test_bad_maps_and_boxes_are_named(model, images, options, message):
