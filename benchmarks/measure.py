@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import inf
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import jax
@@ -22,6 +22,8 @@ from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
 from jaxperturb.ops.devices import MEGABYTE, default_device
 
+SHORTEST_TURN = 0.5
+
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
@@ -29,6 +31,14 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - started, result
+
+
+def _turn(call: Callable[[], Any]) -> float:
+    """Seconds for each call. A short one is repeated: the last contender's threads still spin."""
+    times = [_timed(call)[0]]
+    while sum(times) < SHORTEST_TURN:
+        times.append(_timed(call)[0])
+    return mean(times)
 
 
 def _peak_bytes(workload: Workload) -> int:
@@ -69,7 +79,7 @@ def _rounds(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, list
                 or label not in VARIANTS
                 or min(times[label], default=0) < 1.2 * best
             ):
-                times[label].append(_timed(call)[0])
+                times[label].append(_turn(call))
     return times
 
 

@@ -1,10 +1,10 @@
 """Compiling programs, and running one on several chunks at once: on threads, or on devices."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from itertools import chain, islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -15,8 +15,23 @@ from jaxperturb.threads import map_in_order
 
 AXIS = "images"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
-# Each program's bytes. Asking XLA again would take a fifth of a one-image call.
-_NEEDED = WeakKeyDictionary[Any, int]()
+
+
+@dataclass(frozen=True)
+class _Program:
+    """JAX wraps a cached executable anew for each request. Here those wrappers are equal."""
+
+    executable: Any
+    call: Any = field(compare=False)
+
+
+@lru_cache(maxsize=128)
+def _first_wrapper(program: _Program) -> tuple[Callable[..., Any], int]:
+    """And its bytes. A new wrapper's first call, and counting them, each take milliseconds."""
+    if not (sizes := program.call.memory_analysis()):
+        return program.call, 0
+    made = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return program.call, made + sizes.argument_size_in_bytes
 
 
 def compile_for(
@@ -26,12 +41,10 @@ def compile_for(
 
     JAX's context managers (precision, default device) hold only in the thread that entered them.
     """
-    device, traced = device_of(args), function.trace(*args, **static)
-    program = traced.lower().compile(compiler_options(device, quick=quick))
-    if traced.jaxpr not in _NEEDED and (sizes := program.memory_analysis()):
-        made = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        _NEEDED[traced.jaxpr] = made + sizes.argument_size_in_bytes
-    check_memory("One step with these settings", _NEEDED.get(traced.jaxpr, 0), device)
+    device = device_of(args)
+    compiled = function.lower(*args, **static).compile(compiler_options(device, quick=quick))
+    program, needed = _first_wrapper(_Program(compiled.runtime_executable(), compiled))
+    check_memory("One step with these settings", needed, device)
     return program
 
 

@@ -101,10 +101,10 @@ def _is_called(layer: Layer, pattern: str) -> bool:
 
 def default_layer(layers: Sequence[Layer], image_size: Sequence[int]) -> Layer:
     """The last layer that is a grid, and whose positions still reach the logits."""
-    grids = [(layer, grid) for layer in layers if (grid := find_grid(layer, image_size))]
-    if not grids:
+    grids = ((layer, grid) for layer in reversed(layers) if (grid := find_grid(layer, image_size)))
+    if (found := next(grids, None)) is None:
         raise ValueError("The model has no layer with a grid of positions, as Grad-CAM needs.")
-    last, grid = grids[-1]
+    last, grid = found
     if not grid.prefix:
         return last
     # The head reads the class token, which sees the patches last in the final attention.
