@@ -146,7 +146,8 @@ def choose_kernel(
     output_size = window.output_size(input_size)
     pixels, heavy = output_size[0] * output_size[1], inputs * outputs >= 256**2
     # With AVX-512 a few rows fill too little of the registers, which costs more than repacking.
-    turns = heavy and not devices.has_avx512()
+    has_avx512 = devices.has_avx512()
+    turns = heavy and not has_avx512
     if groups > 1 and inputs == outputs == 1:
         return Depthwise(window, groups)
     if window.size == (1, 1):
@@ -166,7 +167,8 @@ def choose_kernel(
     overhangs = window.size[0] > input_size[0] or window.size[1] > input_size[1]
     if groups > 1 or (overhangs and not heavy):
         return Product(window, groups)
-    if outputs <= NARROW and window.dilation == (1, 1):
+    # With AVX-512, XLA's slow path catches up once there are many inputs to sum over.
+    if outputs <= NARROW and window.dilation == (1, 1) and (inputs < 32 or not has_avx512):
         return Widened(window, pixels=NARROW // outputs + 1)
     if heavy and (overhangs or (pixels <= 256 and window.size == (3, 3))):
         return Product(window, weights_first=turns and images * pixels <= 1024)

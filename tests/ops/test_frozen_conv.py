@@ -92,6 +92,13 @@ def test_heavy_weights_go_first_only_without_avx512(window, avx512, monkeypatch)
     assert plan.forward.weights_first is not avx512
 
 
+@pytest.mark.parametrize(("avx512", "kernel"), [(False, "Widened"), (True, "Kernel")])
+def test_a_wide_stem_gradient_is_widened_only_without_avx512(avx512, kernel, monkeypatch):
+    monkeypatch.setattr(devices, "has_avx512", lambda: avx512)
+    plan = check_against_torch(square(7, 2, 3), (3, 64), (31, 30))
+    assert type(plan.backward.kernel).__name__ == kernel
+
+
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
