@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -128,10 +129,26 @@ def choose_plan(
     return ConvPlan(forward, _choose_transpose(forward, channels, input_size, **job))
 
 
+def _join_narrow_groups(weight: np.ndarray, groups: int) -> tuple[np.ndarray, int]:
+    """The same convolution with block-diagonal groups of 32 to 64 inputs, if there are such.
+
+    XLA's loops over fewer channels are so slow that the products with zeros cost less.
+    """
+    inputs, outputs = weight.shape[2:]
+    counts = [n for n in range(1, 33) if groups % n == 0 and 32 <= n * inputs <= 64]
+    if inputs == 1 or not counts or (count := counts[0]) == 1:
+        return weight, groups
+    is_own = np.arange(count)[:, None, None] == np.arange(outputs) // (outputs // groups) % count
+    joined = weight[:, :, None] * is_own
+    return joined.reshape(*weight.shape[:2], count * inputs, outputs), groups // count
+
+
 def plan_conv(
     weight: np.ndarray, window: Window, groups: int, input_size: Pair, **job: Any
 ) -> tuple[ConvPlan, np.ndarray, np.ndarray]:
     """Choose the kernels, and return them with the weights that each one takes."""
+    if job["long_job"] and prod(window.output_size(input_size)) > 256:
+        weight, groups = _join_narrow_groups(weight, groups)
     plan = choose_plan(weight.shape, window, groups, input_size, **job)
     return plan, plan.forward.prepare(weight), plan.backward.prepare(weight)
 

@@ -75,8 +75,10 @@ class Product(Kernel):
         return self._matrices(weight.reshape(-1, weight.shape[3]))
 
     def __call__(self, x: Array, weight: Array) -> Array:
-        x = jnp.concatenate(gather_taps(self._groups_as_images(x), self.window), axis=3)
-        y = self._multiply(x.reshape(-1, x.shape[3]), weight)
+        taps, width = gather_taps(self._groups_as_images(x), self.window), self.window.size[1]
+        # Row by row, since XLA copies each operand first if it joins more than eight at once.
+        x = jnp.stack([jnp.stack(taps[i : i + width], 3) for i in range(0, len(taps), width)], 3)
+        y = self._multiply(x.reshape(prod(x.shape[:3]), -1), weight)
         return self._groups_as_channels(y.reshape(*x.shape[:3], -1))
 
     def _groups_as_images(self, x: Array) -> Array:

@@ -99,6 +99,19 @@ def test_a_wide_stem_gradient_is_widened_only_without_avx512(avx512, kernel, mon
     assert type(plan.backward.kernel).__name__ == kernel
 
 
+@pytest.mark.parametrize(
+    ("window", "channels", "groups", "joined"),
+    [
+        (square(3, 1, 1), (64, 32), 16, 2),
+        (square(3, 2, 1), (48, 96), 6, 1),
+        (square(1), (96, 60), 12, 3),
+        (square(3, 1, 1), (104, 104), 13, 13),
+    ],
+)
+def test_narrow_groups_are_joined_on_large_maps(window, channels, groups, joined):
+    assert check_against_torch(window, channels, (33, 35), groups).forward.groups == joined
+
+
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
