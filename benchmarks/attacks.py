@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import jaxperturb as jp
-from benchmarks.case import OURS, Case, torch_contenders
+from benchmarks.case import OURS, Case, require_close, torch_contenders
 from benchmarks.workload import Workload
 from torch_bridge import reference
 
@@ -119,6 +119,51 @@ def pgd(workload: Workload, *, early_exit: bool) -> Case:
         **({} if early_exit else torch_contenders(workload, theirs)),
     }
     return problem.case(f"PGD-{problem.steps}", contenders, at_least_as_strong=early_exit)
+
+
+def apgd(workload: Workload) -> Case:
+    """Every step runs. With no reference, torchattacks' APGD drives each form of the module."""
+    problem = _Problem(workload, 8, [1 / 255])
+    (eps,), steps = problem.eps, problem.steps
+
+    def ours() -> list[Any]:
+        arguments = workload.model, problem.images, problem.classes
+        return [jp.apgd(*arguments, eps=eps, steps=steps, early_exit=False).adversarial]
+
+    def theirs(module: Any) -> list[Any]:
+        from torchattacks import APGD
+
+        return [APGD(module, eps=eps, steps=steps)(problem.pixels, problem.labels)]
+
+    contenders = {OURS: lambda: workload.model and ours, **torch_contenders(workload, theirs)}
+    return problem.case(f"APGD-{steps}", contenders, at_least_as_strong=True)
+
+
+def fool(workload: Workload) -> Case:
+    """Every step runs, toward the class after the predicted one."""
+    problem = _Problem(workload, 8, [1 / 255])
+    (eps,), pixels = problem.eps, problem.pixels
+    targets = (problem.labels + 1) % workload.model.class_count()
+    options: dict[str, Any] = {"eps": eps, "steps": problem.steps, "lr": eps / 4}
+    options |= {"goal": "log", "projected": True}
+
+    def ours() -> Any:
+        arguments = workload.model, problem.images, targets.cpu().numpy()
+        found = jp.fool(*arguments, early_exit=False, **options)
+        return workload.tensor(np.asarray(found.adversarial))
+
+    def theirs(module: Any) -> torch.Tensor:
+        start = torch.zeros_like(pixels)
+        return reference.fool(module, pixels, targets, start=start, **options).adversarial
+
+    def check(results: dict[str, Any]) -> None:
+        before, own = problem.module(pixels), targets[:, None]
+        gains = {k: (problem.module(x) - before).gather(1, own).cpu() for k, x in results.items()}
+        for label, gain in gains.items():
+            require_close(f"{label}'s gain in the target's logit", gain, gains["plain"], 0.1)
+
+    contenders: dict[str, Any] = {OURS: lambda: ours, **torch_contenders(workload, theirs)}
+    return Case(f"{len(pixels)} images × {problem.steps} steps", len(pixels), contenders, check)
 
 
 def curve(workload: Workload, *, attack: str) -> Case:

@@ -23,6 +23,8 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "grad-cam-batch": partial(grad_cam, count=16),
     "pgd": partial(attacks.pgd, early_exit=True),
     "pgd-full": partial(attacks.pgd, early_exit=False),
+    "apgd": attacks.apgd,
+    "fool": attacks.fool,
     "curve": partial(attacks.curve, attack="pgd"),
     "curve-auto": partial(attacks.curve, attack="auto"),
     "patch": patches.train,

@@ -62,7 +62,11 @@ METHODS = [
     Row("PixelMask, 8 images", "pixel-mask-batch", steps=4),
     Row("PGD, 1 image", "pgd-full", images=1),
     Row("PGD, 8 images", "pgd-full", steps=20, images=8),
+    Row("APGD, 8 images", "apgd", steps=20),
+    Row("Fooling, 1 image", "fool", images=1),
+    Row("Fooling, 8 images", "fool", steps=20),
     Row("Patch training, 4 images a step", "patch"),
+    Row("Locating a patch, 32 images", "locate-patch"),
 ]
 
 

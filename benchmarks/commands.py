@@ -1,0 +1,70 @@
+"""Each method with its defaults on a few photographs: as a call, and as a whole command."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxperturb as jp
+import torch_bridge as tb
+from benchmarks.first_result import PROGRAM, seconds
+from benchmarks.tables import print_table
+from jaxperturb.io.inputs import find_inputs
+
+TARGET = 859
+METHODS: dict[str, Callable[..., Any]] = {
+    "explain --method grad-cam": jp.grad_cam,
+    "explain --method meaningful": jp.meaningful_perturbation,
+    "explain --method pixel-mask": jp.pixel_mask,
+    "explain --method extremal": jp.extremal_perturbation,
+    "attack --method pgd": partial(jp.pgd, labels=None, quantize=True),
+    "attack --method apgd": partial(jp.apgd, labels=None, quantize=True),
+    f"attack --method fool --target {TARGET}": partial(jp.fool, targets=TARGET, quantize=True),
+    "defend": jp.remove_patch,
+}
+
+
+def call_seconds(call: Callable[[], Any]) -> float:
+    """After a first call, which compiles."""
+    call()
+    started = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - started
+
+
+def command_seconds(*arguments: object) -> list[float]:
+    """With an empty cache, and again into a new run folder."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        return [
+            seconds(*PROGRAM, *arguments, "--out", folder / out, cache=folder / "cache")
+            for out in ("first", "again")
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.commands", description=__doc__)
+    parser.add_argument("images", type=Path)
+    parser.add_argument("--model", default="resnet18.a1_in1k")
+    parser.add_argument("--counts", nargs="+", type=int, default=[1, 16])
+    options = parser.parse_args()
+    model, files = tb.load(options.model), [item.path for item in find_inputs([options.images])[0]]
+    rows = []
+    for command, method in METHODS.items():
+        row = [f"`{command}`"]
+        for chosen in (files[:count] for count in options.counts):
+            call = call_seconds(partial(method, model, jp.load_images(chosen, model)))
+            first, again = command_seconds(*command.split(), *chosen, "--model", options.model)
+            row += [f"{call:.2f}", f"{first:.1f}", f"{again:.1f}"]
+        rows.append(row)
+    titles = [(f"{count}: call", "first", "again") for count in options.counts]
+    print_table(["Command", *(title for three in titles for title in three)], rows)
+
+
+if __name__ == "__main__":
+    main()
