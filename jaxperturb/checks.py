@@ -175,7 +175,8 @@ def check_boxes(owner: str, boxes: Any, order: str = "x0, y0, x1, y1") -> np.nda
         corners = np.asarray(boxes, np.float64)
     except (TypeError, ValueError):
         corners = np.array(np.nan)
-    if not np.isfinite(corners).all() or (corners.size and corners.shape[-1:] != (4,)):
+    is_misshapen = corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,))
+    if is_misshapen or not np.isfinite(corners).all():
         raise ValueError(f"The boxes of {owner} are not lists of four numbers: {order}.")
     corners = corners.reshape(-1, 4)
     if len(backwards := corners[(corners[:, 2:] < corners[:, :2]).any(1)]):

@@ -36,7 +36,9 @@ def test_explain_adds_scores_to_its_rows(cli, photo, table, model, model_file, t
     assert [row["pointing"] for row in rows] == ["1.0", ""]
 
 
-@pytest.mark.parametrize("box", [[None, 0, 9, 9], ["n/a", 0, 9, 9], [0, 9, 9], {}, [12, 8, 6, 6]])
+@pytest.mark.parametrize(
+    "box", [[None, 0, 9, 9], ["n/a", 0, 9, 9], [0, 9, 9], {}, [12, 8, 6, 6], [[0, 0, 9, 9]]]
+)
 def test_a_bad_box_is_refused_before_the_run(cli, photo, model_file, tmp_path, box):
     (tmp_path / "boxes.json").write_text(json.dumps({"a.png": [box]}))
     options = "--model", model_file, "--boxes", "boxes.json", "--out", "run"
