@@ -1,18 +1,15 @@
 """Each method with its defaults on a few photographs: as a call, and as a whole command."""
 
 import argparse
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
-
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.first_result import PROGRAM, seconds
+from benchmarks.first_result import first_and_again
+from benchmarks.measure import timed
 from benchmarks.tables import print_table
 from jaxperturb.io.inputs import find_inputs
 
@@ -29,24 +26,6 @@ METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def call_seconds(call: Callable[[], Any]) -> float:
-    """After a first call, which compiles."""
-    call()
-    started = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - started
-
-
-def command_seconds(*arguments: object) -> list[float]:
-    """With an empty cache, and again into a new run folder."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        return [
-            seconds(*PROGRAM, *arguments, "--out", folder / out, cache=folder / "cache")
-            for out in ("first", "again")
-        ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.commands", description=__doc__)
     parser.add_argument("images", type=Path)
@@ -58,9 +37,11 @@ def main() -> None:
     for command, method in METHODS.items():
         row = [f"`{command}`"]
         for chosen in (files[:count] for count in options.counts):
-            call = call_seconds(partial(method, model, jp.load_images(chosen, model)))
-            first, again = command_seconds(*command.split(), *chosen, "--model", options.model)
-            row += [f"{call:.2f}", f"{first:.1f}", f"{again:.1f}"]
+            call = partial(method, model, jp.load_images(chosen, model))
+            call()  # compiles
+            seconds, _ = timed(call)
+            first, again = first_and_again(*command.split(), *chosen, "--model", options.model)
+            row += [f"{seconds:.2f}", f"{first:.1f}", f"{again:.1f}"]
         rows.append(row)
     titles = [(f"{count}: call", "first", "again") for count in options.counts]
     print_table(["Command", *(title for three in titles for title in three)], rows)

@@ -24,17 +24,23 @@ def seconds(*command: object, cache: Path | None = None) -> float:
     return time.perf_counter() - started
 
 
-def one_round(method: str, model: str) -> tuple[float, float, float]:
-    """PyTorch's seconds, ours with an empty cache, and ours again into a new run folder."""
-    script, photograph = Path(__file__).with_name("pytorch_script.py"), sample_photograph()
+def first_and_again(*arguments: object) -> list[float]:
+    """Our command's seconds with an empty cache, and again into a new run folder."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ours = *PROGRAM, COMMANDS[method], photograph, "--method", method, "--model", model
-        return (
-            seconds(sys.executable, "-P", script, method, model, photograph, folder / "out.png"),
-            seconds(*ours, "--out", folder / "first", cache=folder / "cache"),
-            seconds(*ours, "--out", folder / "again", cache=folder / "cache"),
-        )
+        return [
+            seconds(*PROGRAM, *arguments, "--out", folder / out, cache=folder / "cache")
+            for out in ("first", "again")
+        ]
+
+
+def one_round(method: str, model: str) -> list[float]:
+    """PyTorch's seconds, and then ours."""
+    script, photograph = Path(__file__).with_name("pytorch_script.py"), sample_photograph()
+    with tempfile.TemporaryDirectory() as name:
+        theirs = seconds(sys.executable, "-P", script, method, model, photograph, f"{name}/out.png")
+    ours = first_and_again(COMMANDS[method], photograph, "--method", method, "--model", model)
+    return [theirs, *ours]
 
 
 def main() -> None:

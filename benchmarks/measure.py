@@ -25,7 +25,7 @@ from jaxperturb.ops.devices import MEGABYTE, default_device
 SHORTEST_TURN = 0.5
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     result = jax.block_until_ready(call())
     if torch.cuda.is_initialized():
@@ -35,9 +35,9 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
 
 def _turn(call: Callable[[], Any]) -> float:
     """Seconds for each call. A short one is repeated: the last contender's threads still spin."""
-    times = [_timed(call)[0]]
+    times = [timed(call)[0]]
     while sum(times) < SHORTEST_TURN:
-        times.append(_timed(call)[0])
+        times.append(timed(call)[0])
     return mean(times)
 
 
@@ -52,7 +52,7 @@ def _peak_bytes(workload: Workload) -> int:
 
 
 def _first_call(case: str, workload: Workload, contender: str) -> dict[str, float]:
-    seconds, _ = _timed(CASES[case](workload).contenders[contender]())
+    seconds, _ = timed(CASES[case](workload).contenders[contender]())
     return {"first_call_seconds": seconds, "peak_megabytes": _peak_bytes(workload) / MEGABYTE}
 
 
@@ -98,7 +98,7 @@ def measure(
     """
     case = CASES[name](workload)
     calls = {label: build() for label, build in case.contenders.items() if label not in skip}
-    first = {label: _timed(call) for label, call in calls.items()}
+    first = {label: timed(call) for label, call in calls.items()}
     notes = case.check({label: result for label, (_, result) in first.items()})
     times = {label: own or [first[label][0]] for label, own in _rounds(calls, repeats).items()}
     seconds = {label: median(own) for label, own in times.items()}

@@ -10,10 +10,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 import jaxperturb as jp
 import torch_bridge as tb
+from benchmarks.measure import timed
 from benchmarks.tables import print_table
 from jaxperturb.io.inputs import find_inputs
 from jaxperturb.io.run_folder import DEFAULT_FIGURES
@@ -62,17 +61,13 @@ def throughput(
     def stream(inputs: Any) -> None:
         jp.run_files(command.method, model, inputs, f"{folder}-run", overwrite=True, **options)
 
-    def bare() -> None:
-        jax.block_until_ready(
-            command.method(model, images, *classes, ids=ids, **dict(command.bare))
-        )
+    def bare() -> Any:
+        return command.method(model, images, *classes, ids=ids, **dict(command.bare))
 
-    def timed(call: Callable[[], None]) -> float:
-        started = time.perf_counter()
-        call()
-        return 1000 * (time.perf_counter() - started) / len(files)
+    def milliseconds(call: Callable[[], Any]) -> float:
+        return 1000 * timed(call)[0] / len(files)
 
-    rounds = [(timed(bare), timed(lambda: stream(folder))) for _ in range(repeats)]
+    rounds = [(milliseconds(bare), milliseconds(lambda: stream(folder))) for _ in range(repeats)]
     alone, streamed = map(min, zip(*rounds, strict=True))
     return [f"{len(files)}", f"{alone:.1f}", f"{streamed:.1f}", f"{alone / streamed:.0%}"]
 
