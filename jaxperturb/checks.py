@@ -98,15 +98,11 @@ def as_pixels(images: Any) -> jax.Array:
     return images.astype(np.float32) / 255 if images.dtype == np.uint8 else images
 
 
-def check_logits(logits: Any) -> np.ndarray:
+def check_logits(logits: Any, head: Any) -> np.ndarray:
     logits = np.asarray(logits)
     if not (usable := np.isfinite(logits.max(1))).all():
         raise NotFiniteError("The model's logits are NaN or infinite", usable.argmin())
-    if logits.min() >= 0 and np.allclose(logits.sum(1), 1, rtol=0, atol=1e-5):
-        raise ValueError(
-            "The model returns probabilities, which a second softmax would flatten. Have it "
-            "return logits, or the logarithm of the probabilities."
-        )
+    head.check_logits(logits)
     return logits
 
 
@@ -128,7 +124,10 @@ def check_ids(ids: Any, count: int) -> np.ndarray:
 def typed_key(key: Any) -> jax.Array:
     """From keys of either of JAX's styles, or from a seed."""
     if isinstance(key, Integral):
-        return jax.random.key(int(key))
+        # JAX would drop all but the last 32 bits of a seed, or not, depending on `jax_enable_x64`.
+        high, low = divmod(check_count("A seed", key, -(2**31), 2**64 - 1), 2**32)
+        first = jax.random.key(np.uint32(low))
+        return jax.random.fold_in(first, np.uint32(high)) if high > 0 else first
     dtype = getattr(key, "dtype", np.float32)
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return key

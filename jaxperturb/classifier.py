@@ -22,9 +22,10 @@ from jaxperturb.checks import (
     is_traced,
     typed_key,
 )
-from jaxperturb.functions import function_layers, is_nnx_module, probe_function, split_nnx
-from jaxperturb.graph import Graph, Layer
+from jaxperturb.functions import function_dataflow, function_layers, is_nnx_module, probe_function, split_nnx
+from jaxperturb.graph import Graph, Layer, Step
 from jaxperturb.graph.freeze import freeze
+from jaxperturb.heads import Binary, Head, TaskName, make_head
 from jaxperturb.layers import find_layer, from_stored, to_stored
 from jaxperturb.ops.devices import Capacity, Footprint, capacity, device_of
 from jaxperturb.ops.noise import sample_keys
@@ -53,9 +54,10 @@ class _Static:
     class_names: tuple[str, ...] | None = None
     preprocessing: Preprocessing = Preprocessing()
     searches_in_bfloat16: bool = False
+    head: Head | None = None
 
 
-def _per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> tuple[float, ...]:
+def per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> tuple[float, ...]:
     numbers = tuple(float(value) for value in np.ravel(values))
     if input_shape and len(numbers) not in (1, input_shape[2]):
         raise ValueError(
@@ -67,14 +69,20 @@ def _per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> t
     return numbers
 
 
-def _checked_logits(logits: Any, count: int) -> Array:
-    if getattr(logits, "ndim", None) != 2 or len(logits) != count:
+def _check_outputs(outputs: Any, count: int) -> Array:
+    if getattr(outputs, "ndim", None) != 2 or len(outputs) != count:
         raise ValueError(
             f"The model must return (N, classes) logits, but for {count} images it returns "
-            f"{jax.tree.map(jnp.shape, logits)}."
+            f"{jax.tree.map(jnp.shape, outputs)}."
         )
-    # softmax([0, z])[1] is sigmoid(z).
-    return jnp.pad(logits, ((0, 0), (1, 0))) if logits.shape[1] == 1 else logits
+    return outputs
+
+
+def _head_for(given: Head | None, outputs: int) -> Head:
+    if isinstance(given, Binary) and outputs != 1:
+        raise ValueError(f'task="binary" is for one output, and the model has {outputs}.')
+    is_softmax = given is None or given.task == "softmax"
+    return Binary() if is_softmax and outputs == 1 else given or Head()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -91,6 +99,10 @@ class Classifier:
         class_names: One name for each class.
         preprocessing: How `load_images` fits photographs to `input_shape`.
         stochastic: Whether `function` takes a random key as its last argument.
+        task: What the outputs mean: "softmax" classes, one "binary" logit, "multilabel" logits or
+            a "regression". By default one output is binary, and several are softmax classes.
+        tolerance: For a regression, how far from its label an output still counts as right.
+            Attacks need it.
     """
 
     def __init__(
@@ -104,6 +116,8 @@ class Classifier:
         class_names: Sequence[str] | None = None,
         preprocessing: Preprocessing | None = None,
         stochastic: bool = False,
+        task: TaskName | None = None,
+        tolerance: float | None = None,
     ) -> None:
         if hasattr(function, "state_dict"):
             raise TypeError("Convert a PyTorch module with torch_bridge.convert.")
@@ -114,13 +128,24 @@ class Classifier:
         self._static = _Static(
             function,
             None if input_shape is None else tuple(input_shape),
-            _per_channel("mean", mean, input_shape),
-            _per_channel("std", std, input_shape),
+            per_channel("mean", mean, input_shape),
+            per_channel("std", std, input_shape),
             stochastic,
             None if class_names is None else tuple(map(str, class_names)),
             preprocessing or Preprocessing(),
+            head=make_head(task, tolerance),
         )
-        if self.class_names and input_shape and len(self.class_names) != self.class_count():
+        self._check_head()
+
+    def _check_head(self) -> None:
+        if not self.input_shape:
+            return
+        if self._static.head:
+            self.head()
+        if len(self.class_names or ()) == 1 and self.head().task == "binary":
+            (name,) = self.class_names or ()
+            self._static = replace(self._static, class_names=(f"not {name}", name))
+        if self.class_names and len(self.class_names) != self.class_count():
             raise ValueError(
                 f"There are {len(self.class_names)} class names for {self.class_count()} classes."
             )
@@ -172,11 +197,31 @@ class Classifier:
         Logits, successes and scores still come from float32, and an image that withstands an
         attack is attacked again in float32. It is meant for GPUs, and is slower on a CPU.
         """
-        if not isinstance(self.function, Graph):
+        if not isinstance(self.function, Graph) and not hasattr(self.function, "freeze"):
             raise ValueError(
                 "bfloat16 is for converted models. A JAX function chooses its own types."
             )
         return self.tree_unflatten(replace(self._static, searches_in_bfloat16=True), [self.weights])
+
+    def with_task(self, task: TaskName, tolerance: float | None = None) -> "Classifier":
+        """The same model, with another meaning for its outputs.
+
+        Args:
+            task, tolerance: As in `Classifier`.
+
+        Returns:
+            A Classifier that shares the weights.
+
+        Example:
+            >>> import jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> model.with_task("multilabel").head().task
+            'multilabel'
+        """
+        static = replace(self._static, head=make_head(task, tolerance))
+        model = self.tree_unflatten(static, [self.weights])
+        model._check_head()
+        return model
 
     def __repr__(self) -> str:
         return f"Classifier({self.function!r}, input_shape={self.input_shape})"
@@ -186,11 +231,31 @@ class Classifier:
             raise ValueError("Give the Classifier an input_shape.")
         return tuple(shape)
 
-    def class_count(self, image_shape: Sequence[int] | None = None) -> int:
+    def _output_count(self, image_shape: Sequence[int] | None) -> int:
         if isinstance(self.function, Graph):
             return self.function.shapes[self.function.output][0]
         image = jax.ShapeDtypeStruct(self._image_shape(image_shape), jnp.float32)
-        return jax.eval_shape(Classifier.apply, self, image, jax.random.key(0)).shape[0]
+        return jax.eval_shape(Classifier._outputs, self, image, jax.random.key(0)).shape[1]
+
+    def class_count(self, image_shape: Sequence[int] | None = None) -> int:
+        """How many logits an image gets. Only a model without `input_shape` needs one here."""
+        return 2 if isinstance(self.head(image_shape), Binary) else self._output_count(image_shape)
+
+    def head(self, image_shape: Sequence[int] | None = None) -> Head:
+        """What the outputs mean. Only a model without `input_shape` needs one here."""
+        return _head_for(self._static.head, self._output_count(image_shape))
+
+    def check_labels(self, name: str, labels: Any, shape: Sequence[int]) -> np.ndarray:
+        """A label for each image of an (N, H, W, C) batch, in the form that the head takes."""
+        outputs, head = self.class_count(shape[1:]), self.head(shape[1:])
+        return head.check_labels(name, labels, shape[0], outputs, self.class_names)
+
+    def _outputs(self, x: ArrayLike, key: Array | None) -> Array:
+        batch = self.normalized(x)
+        return _check_outputs(self._call_function(batch, key), len(batch))
+
+    def _as_logits(self, outputs: Array) -> Array:
+        return _head_for(self._static.head, outputs.shape[1]).logits(outputs)
 
     def layers(self, image_shape: Sequence[int] | None = None) -> tuple[Layer, ...]:
         """The named layers, in running order. Only a model without `input_shape` needs one here."""
@@ -198,15 +263,18 @@ class Classifier:
             return self.function.layers
         return function_layers(self._call_function, self._image_shape(image_shape))
 
+    def dataflow(self, image_shape: Sequence[int] | None = None) -> tuple[Step, ...]:
+        """The operations that depend on the image, from which a layer's grid is worked out."""
+        if isinstance(self.function, Graph):
+            return self.function.dataflow(self.weights)
+        return function_dataflow(self._call_function, self._image_shape(image_shape))
+
     def apply(self, x: ArrayLike, key: Array | None = None) -> Array:
         """The logits of (..., H, W, C) pixels: pure, for use under `jit`, `vmap` and `grad`.
 
         A stochastic model needs `key`: one for the batch, or one for each image.
         """
-        batch = self.normalized(x)
-        return _checked_logits(self._call_function(batch, key), len(batch)).reshape(
-            *np.shape(x)[:-3], -1
-        )
+        return self._as_logits(self._outputs(x, key)).reshape(*np.shape(x)[:-3], -1)
 
     def activations(
         self, x: ArrayLike, names: str | Sequence[str], key: Array | None = None
@@ -244,7 +312,7 @@ class Classifier:
         found = {
             name: from_stored(values[layer.node], layer, size) for name, layer in layers.items()
         }
-        return _checked_logits(logits, len(batch)), found
+        return self._as_logits(_check_outputs(logits, len(batch))), found
 
     def normalized(self, x: ArrayLike) -> Array:
         """(..., H, W, C) pixels as the batch that `function` gets."""
@@ -255,6 +323,10 @@ class Classifier:
             return batch
         mean, std = (jnp.array(v, batch.dtype).reshape(1, 1, 1, -1) for v in (self.mean, self.std))
         return (batch - mean) / std
+
+    def blank(self, image: Array) -> Array:
+        """An image of that shape in the model's mean colour, which `function` gets as zeros."""
+        return jnp.broadcast_to(jnp.array(self.mean, image.dtype).clip(0, 1), image.shape)
 
     def _call_function(self, batch: Array, key: Array | None) -> Array:
         function = self.function if self.weights is None else partial(self.function, self.weights)

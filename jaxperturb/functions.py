@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
 from jaxperturb.checks import typed_key
-from jaxperturb.graph import Layer
+from jaxperturb.graph import INPUT, Layer, Step
 
 # `(batch, key)` to logits.
 Function = Callable[[Array, Array | None], Array]
@@ -48,6 +48,25 @@ def function_layers(function: Function, image_shape: tuple[int, ...]) -> tuple[L
         order = tuple(axis for axis, size in enumerate(value.shape) if size != 1)
         layers.append(Layer(name, kind, str(index), value.shape, order))
     return tuple(layers)
+
+
+def function_dataflow(function: Function, image_shape: tuple[int, ...]) -> tuple[Step, ...]:
+    """`Graph.dataflow` for a function."""
+    jaxpr = _trace(function, image_shape).jaxpr
+    sources, steps = {jaxpr.invars[0]: INPUT}, []
+    for index, equation in enumerate(jaxpr.eqns):
+        inputs = tuple(None if isinstance(v, Literal) else sources.get(v) for v in equation.invars)
+        if not any(inputs) or not equation.outvars:
+            continue
+        sources |= dict.fromkeys(equation.outvars, str(index))
+        primitive, shape, parts = equation.primitive.name, equation.outvars[0].aval.shape, ()
+        if primitive == "concatenate":
+            parts = tuple(v.aval.shape[equation.params["dimension"]] for v in equation.invars)
+        # A linear layer is a product too, but with a matrix that is the same for all images.
+        is_linear = not inputs[-1] and equation.invars[-1].aval.ndim <= 3
+        kinds = {"dot_general": "" if is_linear else "product", "conv_general_dilated": "conv"}
+        steps.append(Step(str(index), inputs, shape, kinds.get(primitive, ""), parts))
+    return tuple(steps)
 
 
 def probe_function(
@@ -103,7 +122,8 @@ class _NnxFunction:
     def __call__(self, state: Any, *inputs: Array) -> Array:
         from flax import nnx
 
-        module = nnx.merge(self.definition, state, copy=True)
+        trained, statistics = nnx.split_state(state, nnx.Param, ...)
+        module = nnx.merge(self.definition, trained, jax.lax.stop_gradient(statistics), copy=True)
         for path, part in list(nnx.iter_modules(module)):
             if path and callable(part):
                 object.__setattr__(part, "__class__", _named(type(part), ".".join(map(str, path))))

@@ -1,10 +1,11 @@
 """How a photograph is fitted to a model's input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 Fit = Literal["crop", "squash", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+Rounding = Literal["even", "down"]
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,18 @@ class Preprocessing:
         fit: "crop" keeps the aspect ratio and covers `size`, "pad" keeps it and stays within
             `size`, and "squash" stretches to `size`.
         interpolation: Pillow's filter.
+        crop_rounding: Where a crop starts if the margin is odd: "even" as in torchvision and timm,
+            or "down" as in Hugging Face's processors.
     """
 
     size: tuple[int, int] | None = None
     fit: Fit = "crop"
     interpolation: Interpolation = "bilinear"
+    crop_rounding: Rounding = "even"
 
     def __post_init__(self) -> None:
-        for name, kind in (("fit", Fit), ("interpolation", Interpolation)):
+        choices = {"fit": Fit, "interpolation": Interpolation, "crop_rounding": Rounding}
+        for name, kind in choices.items():
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} is one of {get_args(kind)}, not {getattr(self, name)!r}.")
         if self.size is not None:
@@ -35,5 +40,5 @@ class Preprocessing:
         return (
             self
             if fit is None
-            else Preprocessing(self.size if fit == "crop" else None, fit, self.interpolation)
+            else replace(self, size=self.size if fit == "crop" else None, fit=fit)
         )

@@ -8,9 +8,9 @@ import jax
 Instance = TypeVar("Instance")
 
 
-def static(*, default: Any) -> Any:
+def static(*, default: Any, kw_only: bool = False) -> Any:
     """A field that is part of the structure: changing it compiles anew."""
-    return field(default=default, metadata={"static": True})
+    return field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))

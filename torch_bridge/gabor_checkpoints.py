@@ -142,7 +142,8 @@ class _NetworkSource(Source):
         state = _arrays(self.module.state_dict())
         known = {"mean": self.mean, "std": self.std, "class_names": self.class_names}
         network = find_network(state, self.input_shape, **known)
-        return network.classifier(network.weights_from(state))
+        model = network.classifier(network.weights_from(state))
+        return model.with_task(self.task, self.tolerance) if self.task else model
 
 
 def holds_network(content: Any) -> bool:

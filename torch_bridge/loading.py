@@ -2,14 +2,16 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxperturb import Classifier, load_model
+from jaxperturb import Classifier
+from jaxperturb.heads import TaskName
 from jaxperturb.io.files import PathLike
-from jaxperturb.io.models import check_unchanged, is_saved_model
+from jaxperturb.io.models import is_saved_model, load_with_options
 from torch_bridge import own_models, zoo
 from torch_bridge.checkpoints import load_weights
 from torch_bridge.zoo import Request, Source
@@ -24,7 +26,7 @@ def _finder(name: str) -> Callable[[Request], Source]:
         return zoo.from_timm
     if Path(name).is_file() or Path(name).suffix.lower() in _FILE_SUFFIXES:
         return own_models.from_file
-    if re.fullmatch(r"[\w.]+:[\w.]+", name):
+    if re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", name):
         return own_models.from_function
     return (
         zoo.from_hugging_face
@@ -37,11 +39,15 @@ def load_source(
     model: PathLike,
     *,
     weights: PathLike | None = None,
+    weights_key: str | None = None,
     classes: int | None = None,
     input_shape: Sequence[int] | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     class_names: Sequence[str] | None = None,
+    output: int | str | None = None,
+    task: TaskName | None = None,
+    tolerance: float | None = None,
     pretrained: bool = True,
     trust_code: bool = False,
 ) -> Source:
@@ -53,16 +59,20 @@ def load_source(
         raise ValueError(
             "A class count goes with your own weights: the last layer would be random."
         )
+    if weights_key is not None and weights is None:
+        raise ValueError("weights_key chooses among your own weights, so it goes with weights.")
     request = Request(
         name, pretrained and weights is None, classes, tuple(input_shape or ()), trust_code
     )
     source = _finder(name)(request)
     if weights is not None:
-        load_weights(source.module, Path(weights), trust_code=trust_code)
+        notes = load_weights(source.module, Path(weights), key=weights_key, trust_code=trust_code)
+        source = replace(source, notes=notes)
     if classes not in (None, len(source.class_names or ())):
         source = replace(source, class_names=None)
     source.module.eval()
     given: dict[str, Any] = {"mean": mean, "std": std, "class_names": class_names}
+    given |= {"output": output, "task": task, "tolerance": tolerance}
     return replace(source, **{key: value for key, value in given.items() if value is not None})
 
 
@@ -74,18 +84,23 @@ def load(model: PathLike, *, trust_code: bool = False, **options: Any) -> Classi
             A timm name, such as "resnet18.a1_in1k".
             "torchvision:resnet50", or "torchvision:resnet50.IMAGENET1K_V1".
             A Hugging Face "OWNER/NAME", or a folder from `save_pretrained`.
-            "package.module:function", which takes no arguments and returns the module.
+            "package.module:name" or "file.py:name", which is called without arguments.
             A `torch.export` file or a pickled module, with `trust_code`.
             A checkpoint of `jaxperturb train`, or of the Gabor paper's script.
-            A file from `save_model`, which takes no other options.
+            A file from `save_model`, which takes only `task` and `tolerance`.
         weights: Your own state dict for that network, in place of the published one.
+        weights_key: Where the file holds several sets of weights, the key of the one to take. By
+            default the plain ones, not averaged ones. A warning names them.
         classes: The class count of those weights.
         input_shape: (H, W) or (H, W, C), in place of the model's own.
         mean, std, class_names: In place of the model's own. A function or a file has none.
+        output, task, tolerance: As in `convert`.
         pretrained: False leaves the weights as the network initialises them.
         trust_code: Open formats that can run code.
     """
     if Path(model).is_file() and is_saved_model(model):
-        check_unchanged(model, options)
-        return load_model(model)
-    return load_source(model, trust_code=trust_code, **options).classifier()
+        return load_with_options(model, options)
+    source = load_source(model, trust_code=trust_code, **options)
+    for note in source.notes:
+        warnings.warn(note, stacklevel=2)
+    return source.classifier()

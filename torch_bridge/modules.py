@@ -39,8 +39,15 @@ def pixels_for(module: nn.Module, images: Any) -> torch.Tensor:
 
 
 def _pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
+    if key is not None and isinstance(output, torch.Tensor):
+        raise ConversionError(f"The module returns one tensor, so it has no output {key!r}.")
     if key is not None:
-        return output[key]
+        try:
+            return output[key]
+        except (LookupError, TypeError):
+            raise ConversionError(
+                f"The module returns a {type(output).__name__}, which has no output {key!r}."
+            ) from None
     if isinstance(output, torch.Tensor):
         return output
     if hasattr(output, "logits"):
@@ -56,7 +63,7 @@ def _pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
         shapes = {name: tuple(value.shape) for name, value in tensors.items()}
         raise ConversionError(
             f"The module returns several tensors, {shapes}. Say which one holds the class scores "
-            "with output=."
+            "with output= (--output)."
         )
     return matrices[0]
 
@@ -91,9 +98,15 @@ class _WatchEnding(TorchFunctionMode):
 class Logits(Scores):
     """PyTorch's side of what `convert` makes of the scores: (N, classes) logits."""
 
+    def __init__(self, module: nn.Module, output: int | str | None, task: str | None) -> None:
+        super().__init__(module, output)
+        self.task = task
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         with _WatchEnding() as watch:
             scores = super().forward(x).reshape(len(x), -1)
+        if self.task == "regression":
+            return scores
         if watch.last and torch.equal(watch.last[1].flatten(), scores.flatten()):
             scores = watch.last[0].reshape(scores.shape)
-        return nn.functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
+        return nn.functional.pad(scores, (1, 0)) if scores.shape[1] == 1 and self.task != "multilabel" else scores

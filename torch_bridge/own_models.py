@@ -1,7 +1,11 @@
 """A user's own network: a function that builds it, a `torch.export` file, or a pickled module."""
 
 import pkgutil
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,12 +17,34 @@ from torch_bridge.zoo import Request, Source
 _USUAL_SHAPE = (224, 224, 3)
 
 
-def from_function(request: Request) -> Source:
+def _from_python_file(path: Path, name: str) -> Any:
+    """As when the file is run, it can import the files beside it. Its `__main__` part is not run."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    spec: Any = spec_from_file_location(f"jaxperturb_model_{path.stem}", path)
+    script = sys.modules[spec.name] = module_from_spec(spec)
+    sys.path.insert(0, folder := str(path.absolute().parent))
     try:
-        build = pkgutil.resolve_name(request.name)
+        spec.loader.exec_module(script)
+    finally:
+        sys.path.remove(folder)
+    return attrgetter(name)(script)
+
+
+def from_function(request: Request) -> Source:
+    """ "package.module:name" or "file.py:name", of a module, its class, or a function that builds it."""
+    where, _, name = request.name.rpartition(":")
+    try:
+        is_file = where.endswith(".py")
+        build = _from_python_file(Path(where), name) if is_file else pkgutil.resolve_name(request.name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"Cannot import {request.name}: {error}") from error
-    module = build if isinstance(build, nn.Module) else build()
+    try:
+        module = build if isinstance(build, nn.Module) else build()
+    except TypeError as error:
+        raise ValueError(
+            f"Cannot call {request.name} without arguments ({error}). Name a function that builds it."
+        ) from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"{request.name} gives {type(module).__name__}, not a torch.nn.Module.")
     return Source(module, request.input_shape(_USUAL_SHAPE))

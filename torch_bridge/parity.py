@@ -20,13 +20,16 @@ from jaxperturb.graph import Graph, Layer
 from jaxperturb.io.images import sample_images
 from jaxperturb.layers import public_axes, public_shape
 from torch_bridge.modules import Logits, evaluating, pixels_for
+from torch_bridge.precision import full_float32
 from torch_bridge.reference import Normalized
-from torch_bridge.report import Check, image_errors, largest_error, table, typical_error
+from torch_bridge.report import LOOSEST_GRADIENT_TOLERANCE, Check, image_errors, largest_error, table, typical_error
 
 TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
 # How far the images are moved to see what rounding does to PyTorch's own gradient.
 _TREMBLE = 2e-6
+# The noise that breaks ties, at about one 8-bit level.
+_DITHER = 4e-3
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,15 @@ class Parity:
         first_departure: The layer where the two first differ, if they do and it can be told.
         spread: How much the logits differ between the images, over the largest logit. Near 0,
             agreement says little.
+        is_undecided: Whether the gradients differ, but PyTorch's own moves as much from rounding.
+            The comparison then fails without showing a fault.
     """
 
     checks: tuple[Check, ...]
     layers: tuple[Check, ...]
     first_departure: str | None
     spread: float
+    is_undecided: bool = False
 
     @property
     def ok(self) -> bool:
@@ -53,9 +59,19 @@ class Parity:
     def __bool__(self) -> bool:
         return self.ok
 
+    @property
+    def remarks(self) -> list[str]:
+        """What follows the table."""
+        if self.is_undecided:
+            return [
+                "No verdict on the gradient: PyTorch's own changes as much when the pixels move by "
+                f"{_TREMBLE:g}. The model has ties or steps on these images."
+            ]
+        place = self.first_departure
+        return [f"The first layer that departs is {place!r}."] if place else []
+
     def __str__(self) -> str:
-        place = f"\nThe first layer that departs is {self.first_departure!r}."
-        return table(self.checks) + (place if self.first_departure else "")
+        return "\n".join([table(self.checks), *self.remarks])
 
     def __getitem__(self, name: str) -> Check:
         return {check.name: check for check in self.checks}[name]
@@ -73,19 +89,26 @@ class _Pass(NamedTuple):
 @contextmanager
 def exact(module: nn.Module) -> Iterator[None]:
     """Eval mode, gradients on, and no TF32 on either side."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
-    try:
-        with evaluating(module), torch.enable_grad(), jax.default_matmul_precision("highest"):
-            yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+    with (
+        full_float32(),
+        evaluating(module),
+        torch.enable_grad(),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
 
 
 def pixel_module(module: nn.Module, model: Classifier, output: int | str | None = None) -> Any:
     """`module` with the model's own interface: pixels in, logits out."""
-    return Normalized(Logits(module, output), model.mean, model.std)
+    # Without a shape the head is known only by the module's output, where one score is binary.
+    task = model.head().task if model.input_shape else None
+    return Normalized(Logits(module, output, task), model.mean, model.std)
+
+
+def without_ties(pixels: np.ndarray) -> np.ndarray:
+    """A photograph's flat areas tie in every max-pool, and rounding picks the gradient's way."""
+    noise = np.random.default_rng(2).random(pixels.shape, np.float32)
+    return pixels + np.float32(_DITHER) * (noise - pixels)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -196,7 +219,8 @@ def compare(
 
     Logits and layers must agree to 1e-4 of their largest entry. Input gradients must agree to 1e-3,
     or to twice the most that PyTorch's own gradient changes when the pixels move by 2e-6, whichever
-    is more: in a deep ReLU network, rounding alone flips some units.
+    is more: in a deep ReLU network, rounding alone flips some units. The tolerance never exceeds
+    2.5%. The images get noise of one 8-bit level first, so that no two pixels tie.
 
     Args:
         module: As given to `convert`. It gets the images after `model`'s normalisation.
@@ -205,14 +229,14 @@ def compare(
         output: As given to `convert`.
     """
     images = sample_images(model.input_shape, 3) if images is None else images
-    pixels = check_images(images, model.input_shape)
+    pixels = without_ties(check_images(images, model.input_shape))
     theirs, first = pixel_module(module, model, output), pixels[:1]
     layers = model.layers() if isinstance(model.function, Graph) else ()
     with exact(module):
         expected = _torch_pass(theirs, pixels)
         tremble = _TREMBLE * np.random.default_rng(1).standard_normal(pixels.shape, np.float32)
         rounding = image_errors(_torch_pass(theirs, pixels + tremble).gradient, expected.gradient)
-        tolerance = max(GRADIENT_TOLERANCE, 2 * max(rounding))
+        tolerance = float(np.clip(2 * max(rounding), GRADIENT_TOLERANCE, LOOSEST_GRADIENT_TOLERANCE))
 
         # One image at a time, so that the layers of only one are ever kept.
         first_pass = _jax_pass(model, first, layers)
@@ -238,11 +262,15 @@ def compare(
 
         departure = next((check.name for check in by_layer if not check.ok), None)
         failed = [check.name for check in checks if not check.ok]
-        if failed and layers and not departure:
+        noise = 2 * float(np.median(rounding))
+        is_undecided = bool(failed) and all(
+            "gradient" in check.name and check.error <= noise for check in checks if not check.ok
+        )
+        if failed and layers and not departure and not is_undecided:
             only_frozen = all(name.startswith("frozen") for name in failed)
             suspect = (
                 model.frozen(layers=[layer.name for layer in layers]) if only_frozen else model
             )
             departure = _locate(suspect, theirs, first, tolerance)
     spread = largest_error(expected.logits, np.roll(expected.logits, 1, 0))
-    return Parity(tuple(checks), tuple(by_layer), departure, spread)
+    return Parity(tuple(checks), tuple(by_layer), departure, spread, is_undecided)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Results = dict[str, np.ndarray]
+# Rounding flips some units of a deep ReLU network, which moves its gradient by up to about 1%. No
+# tolerance goes beyond this, so a gradient that is 5% off always fails.
+LOOSEST_GRADIENT_TOLERANCE = 0.025
 
 
 class Check(NamedTuple):

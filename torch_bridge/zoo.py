@@ -7,16 +7,23 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import nn
 
 from jaxperturb import Classifier, Preprocessing
+from jaxperturb.heads import TaskName
 from torch_bridge.conversion import convert
+from torch_bridge.pipelines import colour_transform, matching_fit
 
 
 @dataclass(frozen=True)
 class Source:
-    """A PyTorch module and the other arguments of `convert`. `repository` is on Hugging Face."""
+    """A PyTorch module and the other arguments of `convert`.
+
+    `repository` is on Hugging Face, and `notes` are sentences on choices that the user should know.
+    """
 
     module: nn.Module
     input_shape: tuple[int, ...]
@@ -25,10 +32,14 @@ class Source:
     class_names: Sequence[str] | None = None
     preprocessing: Preprocessing | None = None
     repository: str | None = None
+    output: int | str | None = None
+    task: TaskName | None = None
+    tolerance: float | None = None
+    notes: Sequence[str] = ()
 
     def classifier(self) -> Classifier:
         return convert(
-            **{name: value for name, value in vars(self).items() if name != "repository"}
+            **{name: value for name, value in vars(self).items() if name not in ("repository", "notes")}
         )
 
 
@@ -75,9 +86,21 @@ def _for_channels(values: Sequence[float], channels: int) -> Sequence[float]:
     return values if len(values) == channels else [sum(values) / len(values)]
 
 
+def _with_channels(module: nn.Module, channels: int) -> None:
+    """Give the first convolution that many inputs, as users do before they train on other images."""
+    from timm.models import adapt_input_conv
+
+    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    if first and first.in_channels != channels:
+        first.weight = nn.Parameter(adapt_input_conv(channels, first.weight.detach()))
+        first.in_channels = channels
+        if hasattr(module, "transform_input"):  # GoogLeNet's and Inception's is for three colours
+            module.transform_input = False  # type: ignore[assignment]
+
+
 def from_timm(request: Request) -> Source:
     import timm
-    from timm.data import ImageNetInfo, infer_imagenet_subset
+    from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_data_config
 
     name = request.name.removeprefix("timm/").removeprefix("timm:")
     options: dict[str, Any] = {"num_classes": request.classes}
@@ -104,6 +127,9 @@ def from_timm(request: Request) -> Source:
     size = _resize_to(shape, config.get("crop_pct") or 0.875)
     mean, std = (_for_channels(config[key], shape[2]) for key in ("mean", "std"))
     preprocessing = Preprocessing(size, fit, config["interpolation"])
+    if shape[2] == channels == 3:
+        pipeline = create_transform(**resolve_data_config({"input_size": (3, *shape[:2])}, config))
+        preprocessing = matching_fit(pipeline, shape, mean, std, preprocessing)
     uses_hub = request.pretrained or config.get("source") == "hf-hub"
     repository = config.get("hf_hub_id") if uses_hub else None
     return Source(module, shape, mean, std, names, preprocessing, repository)
@@ -137,27 +163,44 @@ def from_torchvision(request: Request) -> Source:
         module = models.get_model(name, **options)
     size = shape[0] * resize // crop, shape[1] * resize // crop
     preprocessing = Preprocessing(size, "crop", transform.interpolation.value)
-    return Source(
-        module, shape, transform.mean, transform.std, weights.meta["categories"], preprocessing
-    )
+    if shape == (crop, crop, 3):
+        preprocessing = matching_fit(transform, shape, transform.mean, transform.std, preprocessing)
+    _with_channels(module, shape[2])
+    mean, std = (_for_channels(values, shape[2]) for values in (transform.mean, transform.std))
+    return Source(module, shape, mean, std, weights.meta["categories"], preprocessing)
 
 
-def _fit_of_processor(processor: Any) -> tuple[tuple[int, int], Preprocessing]:
-    """The input size and the preprocessing of a Hugging Face image processor."""
-    settings = processor.to_dict()
+def _declared_fit(settings: dict[str, Any]) -> Preprocessing:
+    """What the settings of a Hugging Face image processor say, taken at their word."""
     size = settings["size"]
     interpolation: Any = Image.Resampling(int(settings.get("resample", 2))).name.lower()
-    fit: Any = "crop" if size.get("shortest_edge") else "squash"
-    resized = (size["shortest_edge"],) * 2 if fit == "crop" else (size["height"], size["width"])
-    final = resized
-    if settings.get("do_center_crop"):
-        final = settings["crop_size"]["height"], settings["crop_size"]["width"]
-    elif settings.get("crop_pct") and fit == "crop":
-        # ConvNeXt's processor, which ResNets share, squashes from 384 pixels up.
-        resized, fit = (
-            (_resize_to(final, settings["crop_pct"]), fit) if final[0] < 384 else (final, "squash")
-        )
-    return final, Preprocessing(resized, fit, interpolation)
+    if side := size.get("shortest_edge"):
+        return Preprocessing((side, side), "crop", interpolation, "down")
+    return Preprocessing((size.get("height", 1), size.get("width", 1)), "squash", interpolation, "down")
+
+
+def _reversed_channels(module: nn.Module, inputs: tuple) -> tuple:
+    return inputs[0].flip(1), *inputs[1:]
+
+
+def _read_processor(processor: Any, module: nn.Module) -> Source:
+    """The module with the input that its processor makes. One that wants BGR now takes RGB."""
+
+    def pipeline(picture: Image.Image) -> torch.Tensor:
+        return processor(picture, return_tensors="pt")["pixel_values"][0]
+
+    settings = processor.to_dict()
+    mean, std, is_reversed = colour_transform(pipeline)
+    declared = settings.get("image_mean") or 0, settings.get("image_std") or 1
+    if np.allclose(mean, declared[0], 0, 1e-5) and np.allclose(std, declared[1], 1e-5):
+        mean, std = np.broadcast_arrays(*declared)  # the same, with all their digits
+    if is_reversed:
+        module.register_forward_pre_hook(_reversed_channels)
+    channels, height, width = pipeline(Image.new("RGB", (64, 64))).shape
+    shape, order = (height, width, channels), slice(None, None, -1 if is_reversed else 1)
+    declared_fit, fraction = _declared_fit(settings), settings.get("crop_pct")
+    fit = matching_fit(lambda p: pipeline(p).numpy()[order], shape, mean, std, declared_fit, fraction)
+    return Source(module, shape, np.ravel(mean).tolist(), np.ravel(std).tolist(), preprocessing=fit)
 
 
 def from_hugging_face(request: Request) -> Source:
@@ -180,17 +223,24 @@ def from_hugging_face(request: Request) -> Source:
             module, report = loader.from_pretrained(name, output_loading_info=True, **trust)
         else:
             config.num_labels = request.classes or config.num_labels
+            if len(request.shape) == 3:
+                config.num_channels = request.shape[2]
             module, report = loader.from_config(config, **trust), {"missing_keys": ()}
     if report["missing_keys"]:
         raise ValueError(
             f"{name} is no trained classifier: it lacks {min(report['missing_keys'])}."
         )
-    size, preprocessing = _fit_of_processor(processor)
-    shape = request.input_shape((*size, getattr(config, "num_channels", 3)))
-    if shape[:2] != size:
-        preprocessing = replace(preprocessing, size=None)
-    mean, std = (
-        (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    source = _read_processor(processor, module)
+    shape = request.input_shape((*source.input_shape[:2], getattr(config, "num_channels", 3)))
+    if shape[:2] != source.input_shape[:2] and source.preprocessing:
+        source = replace(source, preprocessing=replace(source.preprocessing, size=None))
+    tasks: Any = {"multi_label_classification": "multilabel", "regression": "regression"}
+    return replace(
+        source,
+        input_shape=shape,
+        mean=_for_channels(np.ravel(source.mean).tolist(), shape[2]),
+        std=_for_channels(np.ravel(source.std).tolist(), shape[2]),
+        class_names=[config.id2label[index] for index in range(config.num_labels)],
+        task=tasks.get(getattr(config, "problem_type", None)),
+        repository=name,
     )
-    names = [config.id2label[index] for index in range(config.num_labels)]
-    return Source(module, shape, mean, std, names, preprocessing, name)

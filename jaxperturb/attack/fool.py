@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxperturb import losses
 from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.search import Attack, attack_with
 from jaxperturb.batching import Progress
@@ -82,7 +81,7 @@ class Fool(AttackMethod):
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         loss, terms = super().loss(logits, task)
-        return loss if self.goal == "log" else 1 - losses.probability(logits, task.target), terms
+        return loss if self.goal == "log" else jax.nn.sigmoid(-terms["log_odds"]), terms
 
     def has_won(self, terms: Terms) -> Array:
         return super().has_won(terms) & (jax.nn.sigmoid(terms["log_odds"]) >= self.confidence)

@@ -45,7 +45,7 @@ def noise_flips(attacker: Attacker, norm: str, eps: np.float32, found: Found) ->
         arrays = tasks.image[rows], attacker.ids[rows]
         noisy = map_chunks(_add_noise, noise, arrays, attacker.capacity, size=attacker.chunk)
         logits = attacker.logits(noisy, rows)
-        hits = succeeds(logits, tasks.target[rows], targeted=False)
+        hits = succeeds(tasks.head, logits, tasks.target[rows], targeted=False)
         found.adversarial[rows[hits]], found.logits[rows[hits]] = noisy[hits], logits[hits]
         found.score[rows[hits]] = np.inf
     return survivors & (found.score == np.inf)

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxperturb import losses
 from jaxperturb.attack.norms import NORMS, Norm, NormName
 from jaxperturb.checks import check_choice, check_count, check_number
 from jaxperturb.classifier import Classifier
@@ -65,6 +64,8 @@ class AttackMethod(StoppingMethod):
     norm: NormName = static(default="linf")
     quantize: bool = static(default=False)
 
+    takes_labels = True
+
     @property
     def ball(self) -> Norm:
         return NORMS[self.norm]
@@ -98,8 +99,9 @@ class AttackMethod(StoppingMethod):
         return super().init(model, image, target, key, {"eps": jnp.float32(eps)})
 
     def prepare(self, model: Classifier, task: Task) -> Task:
-        ranking = jnp.argsort(-losses.without(task.logits, task.target))
-        return replace(task, data=task.data | {"rival": ranking[jnp.int32(self.rival)]})
+        leads = task.head.leads(task.logits, task.target)
+        rank = jnp.int32(self.rival) % jnp.maximum(jnp.isfinite(leads).sum(), 1)
+        return replace(task, data=task.data | {"rival": jnp.argsort(leads)[rank]})
 
     def begin(self, model: Classifier, task: Task, key: Array) -> State:
         task = self.prepare(model, task)
@@ -118,11 +120,13 @@ class AttackMethod(StoppingMethod):
     def perturb(self, params: Array, task: Task, noise: Any) -> Array:
         return self.ball.quantize(params, task.image, task.data["eps"]) if self.quantize else params
 
-    def terms(self, logits: Array, target: Array) -> Terms:
+    def terms(self, logits: Array, task: Task) -> Terms:
         """Both are positive where the attack is ahead, and "margin" exactly where it succeeds."""
         sign = 1 if self.targeted else -1
-        odds, margin = (sign * f(logits, target) for f in (losses.log_odds, losses.margin))
-        return {"margin": margin, "log_odds": odds}
+        return {
+            "margin": sign * task.head.label_margin(logits, task.target),
+            "log_odds": sign * task.head.label_log_odds(logits, task.target),
+        }
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         """Minus the gain.
@@ -130,8 +134,8 @@ class AttackMethod(StoppingMethod):
         Cross-entropy is measured as the log-odds. Its gradient has the same direction, and does
         not underflow where the model is sure.
         """
-        terms = self.terms(logits, task.target)
-        dlr = losses.targeted_dlr(logits, task.target, task.data["rival"])
+        terms = self.terms(logits, task)
+        dlr = task.head.targeted_gain(logits, task.target, task.data["rival"])
         other = jnp.where(self.objective == 1, terms["margin"], dlr)
         return -jnp.where(self.objective == 0, terms["log_odds"], other), terms
 

@@ -60,7 +60,7 @@ class Patch:
     Attributes:
         pixels: (h, w, C) on the 8-bit grid, so that a PNG holds them exactly.
         mask: (h, w), 1 where the patch is opaque and 0 around a round one.
-        target: The class that it is to bring about.
+        target: The class that it is to bring about, or another head's label.
         history: (steps,) for "loss" and each unweighted term, before each step's update.
     """
 
@@ -95,6 +95,8 @@ class PatchMethod(Method):
     pool: Array | None = None
     pool_size: Any = None
 
+    takes_labels = True
+
     def start(self, task: Task, key: Array) -> Array:
         return 0.4 + 0.2 * uniform(key, (*self.mask.shape, task.image.shape[2]))
 
@@ -106,16 +108,15 @@ class PatchMethod(Method):
             placement = placement._replace(corner=task.data)
         if self.pool is None:
             return Scene(None, placement)
-        return Scene(jax.random.randint(image_key, (), 0, self.pool_size), placement)
+        return Scene(jax.random.randint(image_key, (), 0, self.pool_size, jnp.int32), placement)
 
     def perturb(self, params: Array, task: Task, noise: Scene) -> Array:
         image = task.image if self.pool is None else as_pixels(self.pool[noise.image])
         return paste(image, params, self.mask, noise.placement)
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
-        return losses.cross_entropy(logits, task.target), {
-            "success": logits.argmax() == task.target
-        }
+        cross_entropy = jax.nn.softplus(-task.head.label_log_odds(logits, task.target))
+        return cross_entropy, {"success": task.head.agrees(logits, task.target)}
 
     def judge(
         self, model: Classifier, images: Array, tasks: Task, noise: Scene, keys: Array | None
@@ -124,7 +125,8 @@ class PatchMethod(Method):
             return super().judge(model, images, tasks, noise, keys)
         leading, size = images.shape[:2], (images.shape[2], images.shape[3])
         covers = jax.vmap(jax.vmap(lambda place: cover(self.mask, place, size)))(noise.placement)
-        batch = images, jnp.broadcast_to(tasks.target[:, None], leading), covers, keys
+        targets = jnp.broadcast_to(tasks.head.target_of(tasks.target)[:, None], leading)
+        batch = images, targets, covers, keys
         flat = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), batch)
         defended, bare, exposure = (
             array.reshape(*leading, *array.shape[1:])
@@ -206,7 +208,7 @@ def train_patch(
         raise ValueError("A patch needs a target class.")
     check_choice("shape", shape, get_args(Shape))
     sides = patch_sides(size, pixels.shape[1:3])
-    mask = disc(sides) if shape == "round" else jnp.ones(sides)
+    mask = disc(sides) if shape == "round" else jnp.ones(sides, jnp.float32)
     moves = check_moves(sides, pixels.shape[1:3], max_angle, scales)
     samples = check_count("batch_size", batch_size, 1, MAX_SAMPLES)
     is_quiet = check_number("smoothness", smoothness) > 0 or isinstance(model.function, Guarded)
@@ -216,7 +218,7 @@ def train_patch(
     if corners is None:
         method = replace(method, pool=_as_pool(pixels), pool_size=np.int32(len(pixels)))
         # One task for each patch. Its own image serves only to show the shape.
-        pixels = pixels[np.zeros(np.size(target), int)]
+        pixels = pixels[np.zeros(len(target) if np.ndim(target) else 1, int)]
     else:
         corners = check_corners(corners, sides, pixels.shape)
         samples = samples if model.stochastic or moves != (None, None) else 1

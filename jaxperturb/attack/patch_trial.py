@@ -16,7 +16,6 @@ from jaxperturb.attack.placement import (
 )
 from jaxperturb.batching import map_chunks
 from jaxperturb.checks import check_ids, check_images, check_key, round_to_8_bit
-from jaxperturb.classes import check_classes
 from jaxperturb.classifier import Classifier
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
@@ -73,8 +72,10 @@ def try_patch(
     """
     pixels = check_images(images, model.input_shape)
     count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
-    classes = model.class_count(pixels.shape[1:]), model.class_names
-    targets = check_classes("the patch's target", patch.target, count, *classes)
+    targets = np.asarray(patch.target)
+    if patch.pixels.ndim == 3:
+        targets = np.broadcast_to(targets, (count, *targets.shape))
+    targets = model.check_labels("the patch's target", targets, pixels.shape)
     sides = patch.mask.shape[0], patch.mask.shape[1]
     if patch.pixels.shape[-1] != pixels.shape[-1] or np.greater(sides, pixels.shape[1:3]).any():
         raise ValueError(
@@ -87,6 +88,7 @@ def try_patch(
     patched, box = map_chunks(_place_chunk, shared, rows, model.capacity(pixels.shape[1:]))
     patched = round_to_8_bit(patched.clip(0, 1))
     logits = np.asarray(model(patched, key=key, ids=ids))
-    predictions = logits.argmax(1).astype(np.int32)
-    fields: tuple[Any, ...] = patched, box, logits, predictions, predictions == targets
+    head = model.head(pixels.shape[1:])
+    success = head.agrees(logits, targets)
+    fields: tuple[Any, ...] = patched, box, logits, head.predict(logits), success
     return jax.device_put(PatchTrial(*fields))

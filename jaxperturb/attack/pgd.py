@@ -69,7 +69,8 @@ def pgd(
 
     Args:
         labels: Class indices or names, one or one for each image. By default the predictions.
-            With `targeted` they are the classes to reach.
+            With `targeted` they are the classes to reach. A multi-label model also takes
+            (N, labels) rows of 1 and 0, and a regression takes (N, outputs) values.
         eps: The radius in pixels of [0, 1]: one, or one for each image.
         step_size: A constant step. By default it falls from eps toward 0.
         restarts: The number of random starts.

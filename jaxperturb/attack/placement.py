@@ -37,7 +37,7 @@ def _copied(layers: Array, corner: Array, size: Pair) -> Array:
     # The margin takes what hangs over the edge; a corner even farther out is clamped into it.
     height, width, depth = layers.shape
     canvas = jnp.zeros((size[0] + 2 * height, size[1] + 2 * width, depth), layers.dtype)
-    top, left = jnp.maximum(corner.astype(jnp.int32) + jnp.array([height, width]), 0)
+    top, left = jnp.maximum(corner + jnp.array([height, width]), 0).astype(jnp.int32)
     canvas = lax.dynamic_update_slice(canvas, layers, (top, left, jnp.int32(0)))
     return canvas[height:-height, width:-width]
 
@@ -55,7 +55,7 @@ def _warped(layers: Array, placement: Placement, size: Pair) -> Array:
     def sample(layer: Array) -> Array:
         return jax.scipy.ndimage.map_coordinates(layer, [rows, columns], order=1)
 
-    return jax.vmap(sample, 2, 2)(layers)
+    return jax.vmap(sample, 2, 2)(layers).astype(layers.dtype)
 
 
 def _spread(layers: Array, placement: Placement, size: Pair) -> Array:
@@ -75,7 +75,7 @@ def paste(image: Array, patch: Array, mask: Array, placement: Placement) -> Arra
     """One (H, W, C) image with an (h, w, C) patch on it, as opaque as its (h, w) `mask`."""
     size = image.shape[0], image.shape[1]
     colour = _spread(patch * mask[..., None], placement, size)
-    return blend(1 - cover(mask, placement, size), image, jnp.zeros(())) + colour
+    return blend(1 - cover(mask, placement, size), image, jnp.zeros((), image.dtype)) + colour
 
 
 def bounding_box(region: Array) -> Array:
@@ -97,9 +97,9 @@ def draw_placement(
     corner_key, angle_key, scale_key = jax.random.split(key, 3)
     angle = scale = None
     if max_angle is not None:
-        angle = jax.random.uniform(angle_key, minval=-max_angle, maxval=max_angle)
+        angle = jax.random.uniform(angle_key, (), jnp.float32, -max_angle, max_angle)
     if scales is not None:
-        scale = jax.random.uniform(scale_key, minval=scales[0], maxval=scales[1])
+        scale = jax.random.uniform(scale_key, (), jnp.float32, *scales)
     sides = jnp.array(mask.shape) * (1.0 if scale is None else scale)
     reach = sides / 2
     if angle is not None:
@@ -111,7 +111,7 @@ def draw_placement(
         reach = farthest * sides / jnp.array(mask.shape)
     first = jnp.ceil(reach - sides / 2).astype(jnp.int32)
     last = jnp.floor(jnp.array(size) - reach - sides / 2).astype(jnp.int32)
-    return Placement(jax.random.randint(corner_key, (2,), first, last + 1), angle, scale)
+    return Placement(jax.random.randint(corner_key, (2,), first, last + 1, jnp.int32), angle, scale)
 
 
 def check_moves(sides: Pair, size: Sequence[int], max_angle: Any, scales: Any) -> tuple[Any, Any]:
@@ -177,7 +177,7 @@ def apply_patch(
             f"{patch.shape}."
         )
     count, sides = len(images), patch.shape[-3:-1]
-    mask = jnp.ones(sides) if mask is None else as_pixels(mask).astype(patch.dtype)
+    mask = jnp.ones(sides, patch.dtype) if mask is None else as_pixels(mask).astype(patch.dtype)
     placements = Placement(
         _per_image("corners", corners, count, (2,)),
         _per_image("angle", angle, count, ()),

@@ -22,7 +22,6 @@ from jaxperturb.attack.search import (
 )
 from jaxperturb.batching import Progress, share_of
 from jaxperturb.checks import check_choice, check_ids, check_images, check_key
-from jaxperturb.classes import check_classes
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import make_tasks
 from jaxperturb.pytrees import pytree, static
@@ -98,7 +97,7 @@ def joined(parts: Sequence[Robustness]) -> Robustness:
 
 
 def _attempts(
-    attack: str | Sequence[str], restarts: int, model: Classifier, classes: int, **given: Any
+    attack: str | Sequence[str], restarts: int, model: Classifier, shape: Sequence[int], **given: Any
 ) -> list[AttackMethod]:
     names = [attack] if isinstance(attack, str) else list(attack)
     for name in names or [""]:
@@ -110,7 +109,7 @@ def _attempts(
     attempts = []
     for method, loss in parts:
         own = {name: value for name, value in settings.items() if hasattr(method, name)}
-        attempts += attempts_of(replace(method, **own), loss, restarts, model, classes)
+        attempts += attempts_of(replace(method, **own), loss, restarts, model, shape)
     return attempts
 
 
@@ -137,24 +136,27 @@ def robustness(
     those of `pgd`.
 
     Args:
-        labels: The true classes, as indices or names.
+        labels: The true classes, as indices or names. For other heads, as in `pgd`.
         eps: One radius, or a list in any order.
         attack: "auto" for "apgd-ce" and then "apgd-t"; one of those, "pgd" or "pgd-margin"; or a
             list of them.
         steps: In place of each attack's own: 100 for APGD and 40 for PGD.
     """
     pixels, key = check_images(images, model.input_shape), check_key(key)
-    count, classes = len(pixels), model.class_count(pixels.shape[1:])
-    labels = check_classes("labels", labels, count, classes, model.class_names)
+    count, labels = len(pixels), model.check_labels("labels", labels, pixels.shape)
     attempts = _attempts(
-        attack, restarts, model, classes, steps=steps, step_size=step_size, norm=norm
+        attack, restarts, model, pixels.shape[1:], steps=steps, step_size=step_size, norm=norm
     )
     radii = np.atleast_1d(check_eps(eps, norm))
     if radii.ndim != 1 or not len(radii):
         raise ValueError(f"eps is a number or a list of them, not an array of shape {radii.shape}.")
     ids = check_ids(ids, count)
-    # Aiming away from the prediction serves both figures: it is the label wherever that is right.
-    tasks = make_tasks(model, pixels, None, key, ids)
+    tasks = make_tasks(model, pixels, None, key, ids, are_labels=True)
+    predictions, correct = tasks.target, tasks.head.agrees(tasks.logits, labels)
+    # One attack serves both figures: it leaves the label where that holds, else the prediction.
+    to_leave: Any = np.array(predictions)
+    to_leave[correct] = labels[correct]
+    tasks = replace(tasks, target=to_leave)
     samples = check_samples(noise_samples, model)
     attacker = Attacker(model, tasks, key, ids, samples, chunk_size, attempts * len(radii))
 
@@ -172,7 +174,7 @@ def robustness(
         flipped_at = np.where(found.score == np.inf, np.minimum(flipped_at, level), np.inf)
         nonfinite_at = np.where(found.nonfinite, np.minimum(nonfinite_at, level), np.inf)
 
-    survivors, correct = flipped_at == np.inf, tasks.target == labels
+    survivors = flipped_at == np.inf
     found.adversarial[survivors], found.logits[survivors] = (
         pixels[survivors],
         tasks.logits[survivors],
@@ -184,9 +186,9 @@ def robustness(
         "robust": correct & ~flipped & ~nonfinite,
         "flipped": flipped,
         "correct": correct,
-        "predictions": tasks.target,
+        "predictions": predictions,
         "adversarial": found.adversarial,
-        "adversarial_predictions": found.logits.argmax(1).astype(np.int32),
+        "adversarial_predictions": tasks.head.predict(found.logits),
         "nonfinite": nonfinite,
         "zero_gradient": zero_gradient,
         "flipped_by_noise": by_noise,

@@ -23,13 +23,13 @@ from jaxperturb.checks import (
     is_traced,
     round_to_8_bit,
 )
-from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier, predict_chunk
 from jaxperturb.compiled import Programs
 from jaxperturb.engine import slots
 from jaxperturb.engine.loop import MAX_SAMPLES, MAX_STEPS, make_tasks, strongly_typed
 from jaxperturb.engine.method import Task
 from jaxperturb.engine.queue import STATES_PER_SLOT, Queue
+from jaxperturb.heads import Head
 from jaxperturb.pytrees import pytree
 
 MAX_RESTARTS = 10_000
@@ -50,7 +50,8 @@ class Attack:
     Attributes:
         adversarial: (N, H, W, C), within eps of the image and in [0, 1].
         success: (N,) whether `predictions` is the target, or untargeted, is not the label.
-        predictions, logits: From a fresh forward pass on `adversarial`.
+        predictions, logits: From a fresh forward pass on `adversarial`. The predictions of a
+            multi-label model or a regression have a row for each image.
         input_logits: On the image as it came.
         distance: (N,) from the image, in the attack's norm.
         steps: (N,) updates taken, over all restarts.
@@ -87,10 +88,10 @@ class Found(NamedTuple):
         return cls(xp.array(tasks.image), xp.array(tasks.logits), lowest, steps, *flags)
 
     def merged(
-        self, record: Record, logits: Any, targets: Any, method: AttackMethod, xp: Any = np
+        self, record: Record, logits: Any, has_succeeded: Any, method: AttackMethod, xp: Any = np
     ) -> "Found":
         """With one more attempt. With early exit, what the fresh `logits` confirm comes first."""
-        confirmed = method.early_exit & succeeds(logits, targets, method.targeted)
+        confirmed = method.early_exit & has_succeeded
         score = xp.where(confirmed, np.inf, record.score)
         better = score > self.score
         return Found(
@@ -103,9 +104,9 @@ class Found(NamedTuple):
         )
 
 
-def succeeds(logits: Any, targets: Any, targeted: bool) -> Any:
+def succeeds(head: Head, logits: Any, labels: Any, targeted: bool) -> Any:
     """NaN logits name no class, so they are no success."""
-    return ((logits.argmax(1) == targets) == targeted) & (logits == logits).all(1)
+    return (head.agrees(logits, labels) == targeted) & (logits == logits).all(1)
 
 
 def check_eps(eps: Any, norm: str) -> np.ndarray:
@@ -128,7 +129,7 @@ def check_samples(samples: int | None, model: Classifier) -> int:
 
 
 def attempts_of(
-    method: AttackMethod, loss: str, restarts: int, model: Classifier, classes: int
+    method: AttackMethod, loss: str, restarts: int, model: Classifier, shape: Sequence[int]
 ) -> list[AttackMethod]:
     """One for each restart, and with DLR for each rival class too."""
     method.check()
@@ -139,7 +140,8 @@ def attempts_of(
     # One lucky draw of a randomised model's noise is no reason to stop.
     changes: dict[str, Any] = {"stop_margin": np.inf} if model.stochastic else {}
     common = replace(method, objective=LOSSES.index(loss), early_exit=bool(method.early_exit))
-    rivals = range(min(RIVALS, classes - 1) if loss == "dlr" else 1)
+    ways = model.head(shape).ways_to_lose(model.class_count(shape))
+    rivals = range(min(RIVALS, ways) if loss == "dlr" else 1)
     return [strongly_typed(replace(common, rival=r, **changes)) for r in rivals] * restarts
 
 
@@ -195,7 +197,7 @@ class Attacker:
         for number, queue in enumerate(self.queues):
             if number:  # rounding may have hidden a way, so survivors get float32 too
                 targets, targeted = self.tasks.target[rows], attempts[0].targeted
-                rows = rows[~succeeds(found.logits[rows], targets, targeted)]
+                rows = rows[~succeeds(self.tasks.head, found.logits[rows], targets, targeted)]
                 found.score[rows], found.flat[rows], found.nonfinite[rows] = -np.inf, False, False
             part = progress and share_of(progress, number, 1, len(self.queues))
             self._run_on(queue, attempts, eps, rows, found, part if self.queues[1:] else progress)
@@ -220,7 +222,8 @@ class Attacker:
                 if method.quantize:
                     record = record._replace(best=round_to_8_bit(record.best))
                 logits = self.logits(record.best, done)
-                merged = take_rows(found, done).merged(record, logits, tasks.target[done], method)
+                wins = succeeds(tasks.head, logits, tasks.target[done], method.targeted)
+                merged = take_rows(found, done).merged(record, logits, wins, method)
                 for whole, part in zip(found, merged, strict=True):
                     whole[done] = part
                 left -= len(done)
@@ -232,11 +235,11 @@ class Attacker:
 
 
 def _result(found: Found, tasks: Task, method: AttackMethod) -> Attack:
-    success = succeeds(found.logits, tasks.target, method.targeted)
+    success = succeeds(tasks.head, found.logits, tasks.target, method.targeted)
     return Attack(
         adversarial=found.adversarial,
         success=success,
-        predictions=found.logits.argmax(1).astype(np.int32),
+        predictions=tasks.head.predict(found.logits),
         logits=found.logits,
         input_logits=tasks.logits,
         distance=method.ball.sizes(found.adversarial - tasks.image),
@@ -247,8 +250,8 @@ def _result(found: Found, tasks: Task, method: AttackMethod) -> Attack:
 
 
 @jax.jit
-def _already_won(method: AttackMethod, logits_and_targets: tuple[Array, Array]) -> Array:
-    return method.early_exit & method.has_won(jax.vmap(method.terms)(*logits_and_targets))
+def _already_won(method: AttackMethod, tasks: Task) -> Array:
+    return method.early_exit & method.has_won(jax.vmap(method.terms)(tasks.logits, tasks))
 
 
 def _traced_attack(
@@ -272,13 +275,14 @@ def _traced_attack(
         )
         record = slots.outcomes(method, pool)
         logits = predict_chunk((model, key), (record.best, ids))
-        merged = found.merged(record, logits, tasks.target, method, jnp)
+        wins = succeeds(tasks.head, logits, tasks.target, method.targeted)
+        merged = found.merged(record, logits, wins, method, jnp)
         return jax.tree.map(jax.vmap(jnp.where), Found(*[wanted] * len(found)), merged, found), None
 
     found = Found.nothing(tasks, jnp)
     found = found._replace(
         score=jnp.where(
-            _already_won(attempts[0], (tasks.logits, tasks.target)), np.inf, found.score
+            _already_won(attempts[0], tasks), np.inf, found.score
         )
     )
     stacked = jax.tree.map(lambda *values: jnp.stack(values), *attempts)
@@ -307,29 +311,32 @@ def attack_with(
     key, samples = check_key(key), check_samples(noise_samples, model)
     traced = is_traced(model, images, classes, key, eps, ids)
     pixels: Any = as_pixels(images) if traced else check_images(images, model.input_shape)
-    count, class_count = len(pixels), model.class_count(pixels.shape[1:])
-    attempts = attempts_of(method, loss, restarts, model, class_count)
+    count = len(pixels)
+    attempts = attempts_of(method, loss, restarts, model, pixels.shape[1:])
     ids = ids if is_traced(ids) else check_ids(ids, count)
     if not is_traced(eps):
         eps = check_per_image("eps", check_eps(eps, method.norm), count)
     if classes is not None and not is_traced(classes):
-        classes = check_classes(name, classes, count, class_count, model.class_names)
+        classes = model.check_labels(name, classes, pixels.shape)
 
     if traced:
         # The attack is a constant to the caller's gradient, as adversarial training needs.
         model, pixels, eps = lax.stop_gradient((model, pixels, eps))
         logits = predict_chunk((model, key), (pixels, ids))
-        targets = logits.argmax(1) if classes is None else jnp.broadcast_to(classes, count)
-        tasks = Task(pixels, targets, logits, {"eps": jnp.broadcast_to(jnp.float32(eps), count)})
+        head = model.head(pixels.shape[1:])
+        labels = head.predict(logits) if classes is None else jnp.asarray(classes)
+        labels = jnp.broadcast_to(labels, (count, *labels.shape[1:]))
+        labels = jax.vmap(lambda label: head.as_label(label, logits.shape[1]))(labels)
+        radii = {"eps": jnp.broadcast_to(jnp.float32(eps), count)}
+        tasks = Task(pixels, labels, logits, radii, head=head)
         return _result(_traced_attack(model, attempts, tasks, key, ids, samples), tasks, method)
 
     if method.quantize and not (fits := is_8_bit(pixels)).all():
         raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
-    tasks = make_tasks(model, pixels, classes, key, ids)
+    tasks = make_tasks(model, pixels, classes, key, ids, are_labels=True)
     attacker = Attacker(model, tasks, key, ids, samples, chunk_size, attempts)
-    won = map_chunks(
-        _already_won, attempts[0], (tasks.logits, tasks.target), attacker.capacity, size=1024
-    )
+    verdicts = replace(tasks, image=None)  # type: ignore[arg-type]
+    won = map_chunks(_already_won, attempts[0], verdicts, attacker.capacity, size=1024)
     found = Found.nothing(tasks)
     attacker.run(attempts, eps, np.flatnonzero(~won), found, progress)
     return jax.device_put(_result(found, tasks, method))

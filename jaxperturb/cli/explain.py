@@ -60,9 +60,15 @@ def explain(
     l1: Annotated[float | None, _shared("The weight of the mask's size.")] = None,
     tv: Annotated[float | None, _shared("The weight of the mask's roughness.")] = None,
     mask_init: Annotated[str | None, _shared("ones, zeros, a number or a .npy file.")] = None,
-    game: Annotated[str | None, _shared("deletion, preservation, or (extremal) both.")] = None,
+    game: Annotated[str | None, _shared("deletion, preservation or both.")] = None,
     objective: Annotated[str | None, _shared("log or probability.")] = None,
     jitter: Annotated[int | None, _shared("Move the image by up to this many pixels.")] = None,
+    relative: Annotated[
+        bool | None, _shared("Count only what the image adds to the fill's own evidence.")
+    ] = None,
+    noise_scale: Annotated[
+        float | None, _only("pixel-mask", "The noise's spread over the image's.")
+    ] = None,
     obfuscation: Annotated[str | None, _only("pixel-mask", "uniform, gaussian or zeros.")] = None,
     maximize_label: Annotated[
         bool | None, _only("pixel-mask", "Aim for probability 1, or for the image's own.")
@@ -71,7 +77,7 @@ def explain(
     tv_beta: Annotated[float | None, _only("meaningful", "The exponent of TV.")] = None,
     noise_std: Annotated[float | None, _only("meaningful", "Noise after normalisation.")] = None,
     mask_size: Annotated[int | None, _only("meaningful", "The mask's side.")] = None,
-    fill: Annotated[str | None, _only("meaningful", "blur, constant or noise.")] = None,
+    fill: Annotated[str | None, _only("meaningful", "auto, blur, constant or noise.")] = None,
     blur_sigma: Annotated[float | None, _shared("The fill's blur, in pixels.")] = None,
     blur_size: Annotated[int | None, _only("meaningful", "That blur's kernel size.")] = None,
     mask_blur: Annotated[float | None, _only("meaningful", "Blur on the upsampled mask.")] = None,
@@ -81,6 +87,7 @@ def explain(
     spacing: Annotated[int | None, _only("extremal", "Pixels between parameters.")] = None,
     mask_sigma: Annotated[float | None, _only("extremal", "How far each reaches.")] = None,
     smooth: Annotated[float | None, _only("extremal", "The saliency's blur, as a share.")] = None,
+    border: Annotated[str | None, _only("extremal", "even or published.")] = None,
     layer: Annotated[str | None, _only("grad-cam", "A module's name, such as layer4.")] = None,
 ) -> None:
     """Show which parts of each image make the model see its class."""

@@ -24,16 +24,28 @@ class ModelOptions:
     model: Annotated[
         str,
         _option(
-            "A timm name, torchvision:NAME, a Hugging Face OWNER/NAME, package.module:function, "
-            "a torch.export file, a checkpoint of train, or a saved model."
+            "A timm name, torchvision:NAME, a Hugging Face OWNER/NAME, package.module:name, "
+            "file.py:name, a torch.export file, a checkpoint of train, or a saved model."
         ),
     ] = DEFAULT_MODEL
     weights: Annotated[Path | None, _option("Your own state dict for that network.")] = None
+    weights_key: Annotated[
+        str | None, _option("Which of several sets of weights in that file, such as model_ema.")
+    ] = None
     classes: Annotated[int | None, _option("The class count of your weights.", min=1)] = None
     class_names: Annotated[Path | None, _option("A text file with one name on each line.")] = None
     input_shape: Annotated[str | None, _option("Such as 224, 320x224 or 28x28x1 (HxWxC).")] = None
     mean: Annotated[str | None, _option("The normalisation, such as 0.485,0.456,0.406.")] = None
     std: Annotated[str | None, _option("The normalisation, such as 0.229,0.224,0.225.")] = None
+    output: Annotated[
+        str | None, _option("The index or key of the scores, if the network returns several things.")
+    ] = None
+    task: Annotated[
+        str | None, _option("What the outputs are: softmax, binary, multilabel or regression.")
+    ] = None
+    tolerance: Annotated[
+        float | None, _option("How far from its label a regression's output is still right.")
+    ] = None
     bfloat16: Annotated[
         bool, _option("Search in bfloat16, and confirm in float32. For GPUs.", "--bfloat16")
     ] = False
@@ -46,7 +58,11 @@ class ModelOptions:
 
     def keywords(self) -> dict[str, Any]:
         """The arguments for `torch_bridge.load` that the user gave."""
-        given: dict[str, Any] = {"weights": self.weights, "classes": self.classes}
+        given: dict[str, Any] = {
+            name: getattr(self, name)
+            for name in ("weights", "weights_key", "classes", "task", "tolerance")
+        }
+        given["output"] = int(self.output) if self.output and self.output.isdecimal() else self.output
         if self.class_names:
             lines = self.class_names.read_text(encoding="utf-8-sig").splitlines()
             given["class_names"] = [line.strip() for line in lines if line.strip()]
@@ -61,13 +77,14 @@ class ModelOptions:
 
     def _load(self) -> "Classifier":
         from jaxperturb.cli.model_cache import load_converted
-        from jaxperturb.io.models import check_unchanged, is_saved_model, load_model
+        from jaxperturb.io.models import is_saved_model, load_with_options
 
         keywords = self.keywords()
         if Path(self.model).is_file() and is_saved_model(self.model):
-            check_unchanged(self.model, keywords)
-            return load_model(self.model)
-        model = load_converted(self.model, keywords, self.trust_code)
+            return load_with_options(self.model, keywords)
+        model, notes = load_converted(self.model, keywords, self.trust_code)
+        for note in notes:
+            console.print(note)
         if (model.mean, model.std, self.mean, self.std) == ((0,), (1,), None, None):
             console.print(
                 "The model gets pixels in [0, 1]. To normalise them, add --mean and --std."

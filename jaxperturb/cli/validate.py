@@ -55,13 +55,14 @@ def validate(
             randomize(found)
         model = found.classifier()
         images = load_images(paths, model) if paths else sample_images(model.input_shape, 3)
-        parity = torch_bridge.compare(found.module, model, images)
+        parity = torch_bridge.compare(found.module, model, images, output=found.output)
         checks = [*(parity.layers if layers else ()), *parity.checks]
         if methods:
-            checks += check_methods(found.module, model, images, parity["input gradient"].tolerance)
+            tolerance = parity["input gradient"].tolerance
+            checks += check_methods(found.module, model, images, tolerance, found.output)
     typer.echo(table(checks))
-    if parity.first_departure:
-        typer.echo(f"The first layer that departs is {parity.first_departure!r}.")
+    for line in (*found.notes, *parity.remarks):
+        typer.echo(line)
     if not all(check.ok for check in checks):
         raise typer.Exit(SOME_FAILED)
     typer.echo(f"All {len(checks)} checks passed.")

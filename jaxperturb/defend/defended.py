@@ -26,7 +26,8 @@ class _Defended:
 
     def __call__(self, parts: _Parts, images: Array, keys: Array | None = None) -> Array:
         seen = parts.guard.inspect(parts.model, images, keys)
-        return restore(parts.model, parts.network, images, seen, keys)[1]
+        logits = restore(parts.model, parts.network, images, seen, keys)[1]
+        return parts.model.head().outputs(logits)
 
     def observe(
         self, parts: _Parts, images: Array, targets: Array, covers: Array, keys: Array | None
@@ -65,11 +66,13 @@ def defended(
     if (shape := model.input_shape) is None:
         raise ValueError("Give the Classifier an input_shape.")
     guard = Guard.checked(model, shape, preset, layer, threshold=threshold, confirm=confirm)
-    return Classifier(
+    guarded = Classifier(
         _Defended(),
         _Parts(guard, model, inpainter.network(shape) if inpainter else None),
         input_shape=shape,
         class_names=model.class_names,
         preprocessing=model.preprocessing,
         stochastic=model.stochastic,
+        **model.head().keywords(),
     )
+    return guarded.with_bfloat16() if model.searches_in_bfloat16 else guarded

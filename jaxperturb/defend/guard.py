@@ -75,7 +75,8 @@ class Guard:
         if self.confirm:
             filled = inpaint(None, images, inside(candidate.box, images.shape[1:3]))
             filled_logits = model.apply(filled, keys)
-            counts &= filled_logits.argmax(1) != logits.argmax(1)
+            head = model.head(images.shape[1:])
+            counts &= ~head.agrees(filled_logits, head.predict(logits))
         candidate = candidate._replace(score=jnp.where(counts, candidate.score.clip(0), 0))
         found = counts & (candidate.score >= self.threshold)
         return Inspection(candidate, found, evidence, logits, filled, filled_logits)

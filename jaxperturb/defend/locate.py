@@ -1,5 +1,7 @@
 """The default localisation: Grad-CAM says where to look, and a seam or a texture gives the box."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +30,12 @@ def _planes(image: Array) -> Array:
     return lax.optimization_barrier(jnp.moveaxis(image, 2, 0))
 
 
+def _seam_alarm(image_shape: Sequence[int]) -> float:
+    """A small image's patch has a short seam. Grey drawings have such edges of their own."""
+    is_colour = image_shape[2] > 1
+    return _SEAM_ALARM * min(1, min(image_shape[:2]) / 224) ** 0.2 if is_colour else _SEAM_ALARM
+
+
 def locate(image: Array, evidence: Array) -> Candidate:
     """The score is the strongest sign over its alarm level."""
     size, planes = (image.shape[0], image.shape[1]), _planes(image)
@@ -42,7 +50,7 @@ def locate(image: Array, evidence: Array) -> Candidate:
 
     seams, textures = measure_seams(planes), _textures(planes)
     rectangle, seam = best_rectangle(seams, seed)
-    seam /= _SEAM_ALARM
+    seam /= _seam_alarm(image.shape)
     regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MOST_DROPS, cam)
     contrasts = (regions.level - regions.around) / _CONTRAST_ALARM
     scores = jnp.minimum(jnp.exp(regions.level - _TEXTURE_ALARMS), contrasts)

@@ -55,7 +55,7 @@ def _defend(stages: bool, shared: tuple[Any, ...], chunk: tuple[Array, Array]) -
         score=score,
         box=jnp.where(seen.found[:, None], box, 0),
         restored=restored,
-        predictions=logits.argmax(1),
+        predictions=model.head(images.shape[1:]).predict(logits),
         logits=logits,
         input_logits=seen.logits,
         candidate=box,
@@ -107,14 +107,14 @@ def remove_patch(
 
     shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), None, key
     result = map_chunks(defend, shared, (pixels, ids), model.capacity(shape), progress)
-    check_logits(result.input_logits)
+    check_logits(result.input_logits, model.head(shape))
     # A network costs many times the rest, so it paints only the images that need it.
     if inpainter and len(rows := np.flatnonzero(result.found)):
         result.restored[rows] = fill_holes(
             pixels[rows], inside(result.box[rows], shape, np), inpainter
         )
         result.logits[rows] = model(result.restored[rows], key=key, ids=ids[rows])
-        result.predictions[:] = result.logits.argmax(1)
+        result.predictions[:] = model.head(shape).predict(result.logits)
     return jax.device_put(result)
 
 
@@ -135,5 +135,5 @@ def locate_patch(
     shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), check_key(0)
     rows = pixels, check_ids(None, count)
     boxes, logits = map_chunks(_locate_chunk, shared, rows, model.capacity(shape))
-    check_logits(logits)
+    check_logits(logits, model.head(shape))
     return jax.device_put(boxes)

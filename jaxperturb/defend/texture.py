@@ -1,5 +1,6 @@
 """Two signs of a patch, whatever its shape: colour that is rough, and hues that are mixed."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,14 @@ from jaxperturb.ops.filters import blur
 
 # Detail well below this is rounding and noise.
 _SMALLEST_DETAIL = 0.004
-# Hues are compared over this many pixels, which JPEG's coarse colour still resolves.
-_HUE_WINDOW = np.ones(9)
+# Hues are compared over this many pixels, which JPEG's coarse colour still resolves, and a map is
+# smoothed over this many before its threshold. A small image gets narrower windows.
+_HUE_WINDOW, _SMOOTHING = 9, 5
 # The sides of the windows that find the seed and judge its surroundings, as shares of the image.
 _CORE, _SURROUNDINGS = 21 / 224, 2 / 3
+_GREY_DETAIL = 0.6
+# At least this fraction of a drawing is perfectly flat.
+_FLAT_IN_DRAWING = 0.25
 _LEAST_DROP = 0.2
 # A row or column with fewer marked pixels ends the box.
 _LEAST_MARKED = 4
@@ -23,11 +28,23 @@ _LEAST_MARKED = 4
 _CAM_FLOOR = 0.05
 
 
+def _window(side: int, image_size: Sequence[int]) -> np.ndarray:
+    """Equal weights, for an odd number of pixels that spans at most about an eighth of the image."""
+    return np.ones(min(side, max(3, min(image_size) // 16 * 2 - 1)))
+
+
 def log_roughness(planes: Array) -> Array:
-    """Of (C, H, W): how far each pixel's colour, apart from brightness, is from its neighbours'."""
-    colour = lax.optimization_barrier(planes - planes.mean(0, keepdims=True))
+    """Of (C, H, W): how far each pixel's colour, apart from brightness, is from its neighbours'.
+
+    A grey image has only brightness, whose detail counts for less, as photographs have much of it.
+    In a grey drawing, such as a digit, every stroke is as rough as a patch, so nothing counts.
+    """
+    colour = planes - planes.mean(0, keepdims=True) if len(planes) > 1 else _GREY_DETAIL * planes
+    colour = lax.optimization_barrier(colour)
     detail = colour - jax.vmap(lambda plane: blur(plane, np.ones(3)))(colour)
     squares = jnp.square(detail).sum(0)
+    if len(planes) == 1:
+        squares *= jnp.mean(squares < 1e-10) < _FLAT_IN_DRAWING
     return lax.optimization_barrier(jnp.log(jnp.sqrt(squares + 1e-12) + _SMALLEST_DETAIL))
 
 
@@ -40,7 +57,7 @@ def log_mixture(planes: Array) -> Array:
         return jnp.full(planes.shape[1:], np.log(_SMALLEST_DETAIL), planes.dtype)
     red, green, blue = planes
     colour = jnp.stack([(red - blue) / 2**0.5, (2 * green - red - blue) / 6**0.5])
-    local_mean = jax.vmap(lambda plane: blur(plane, _HUE_WINDOW))
+    local_mean = jax.vmap(lambda plane: blur(plane, _window(_HUE_WINDOW, plane.shape)))
     a, b = lax.optimization_barrier(colour - local_mean(colour))
     aa, bb, ab = lax.optimization_barrier(local_mean(jnp.stack([a * a, b * b, a * b])))
     least = (aa + bb) / 2 - jnp.sqrt(jnp.square(aa - bb) / 4 + ab * ab + 1e-12)
@@ -73,7 +90,7 @@ def strongest_region(values: Array, most_drop: Any, cam: Array) -> Region:
     The threshold lies halfway down to the surroundings, but at most `most_drop` below the core.
     """
     height, width = values.shape
-    radius = max(1, int(_CORE * min(height, width) / 2))
+    radius = max(2, int(_CORE * min(height, width) / 2))
     local = lax.optimization_barrier(blur(values, np.ones(2 * radius + 1)))
     row, column = peak(jnp.exp(local) * (cam + _CAM_FLOOR))
     rows, columns = (
@@ -83,10 +100,11 @@ def strongest_region(values: Array, most_drop: Any, cam: Array) -> Region:
     around = ((values * columns[None]).sum(1) * rows).sum() / (rows.sum() * columns.sum())
     level = local[row, column]
     threshold = level - ((level - around) / 2).clip(_LEAST_DROP, most_drop)
-    marked = lax.optimization_barrier(jnp.float32(blur(values, np.ones(5)) > threshold))
+    marked = lax.optimization_barrier(jnp.float32(blur(values, _window(_SMOOTHING, values.shape)) > threshold))
 
+    least = min(_LEAST_MARKED, radius)
     left, right = column - radius, column + radius + 1
     for _ in range(3):
-        top, bottom = _run_around(marked @ _within(width, left, right) >= _LEAST_MARKED, row)
-        left, right = _run_around(_within(height, top, bottom) @ marked >= _LEAST_MARKED, column)
+        top, bottom = _run_around(marked @ _within(width, left, right) >= least, row)
+        left, right = _run_around(_within(height, top, bottom) @ marked >= least, column)
     return Region(jnp.stack([top, left, bottom, right]), level, around, marked)

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Progress, join_chunks, take_chunk
+from jaxperturb.batching import Progress, join_chunks, map_chunks, take_chunk
 from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_logits
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
@@ -52,17 +53,34 @@ def make_tasks(
     key: Array,
     ids: np.ndarray,
     data: Any = None,
+    *,
+    are_labels: bool = False,
 ) -> Task:
-    """A batch of tasks on the host. `targets` default to the predicted classes."""
-    logits = check_logits(model(pixels, key=key, ids=ids))
-    targets = logits.argmax(1) if targets is None else targets
-    classes = check_classes("targets", targets, len(logits), logits.shape[1], model.class_names)
+    """A batch of tasks on the host. `targets` default to what the model predicts."""
+    head = model.head(pixels.shape[1:])
+    logits = check_logits(model(pixels, key=key, ids=ids), head)
+    if targets is None:
+        targets = head.predict(logits) if are_labels else head.top(logits)
+    elif are_labels:
+        targets = model.check_labels("targets", targets, pixels.shape)
+    else:
+        targets = check_classes("targets", targets, *logits.shape, model.class_names)
     data = jax.tree.map(np.asarray, data)
     for leaf in jax.tree.leaves(data):
         if leaf.shape[:1] != (len(pixels),):
             raise ValueError(f"data has shape {leaf.shape}, but there are {len(pixels)} images.")
-    fields: tuple[Any, ...] = pixels, classes, logits, data
-    return Task(*fields)
+    fields: tuple[Any, ...] = pixels, targets, logits, data
+    return Task(*fields, head=head)
+
+
+def _with_probes(
+    model: Classifier, method: Method, tasks: Task, key: Array, ids: np.ndarray
+) -> Task:
+    """Each probe goes through the program that the images took, so no other is compiled."""
+    capacity = model.capacity(tasks.image.shape[1:])
+    probes = map_chunks(programs.probes, (model, method), tasks, capacity)
+    logits: Any = np.stack([model(own, key=key, ids=ids) for own in probes.swapaxes(0, 1)], 1)
+    return replace(tasks, probed=logits)
 
 
 def run(
@@ -86,7 +104,8 @@ def run(
         check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
     pixels = check_images(images, model.input_shape)
     count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
-    method, tasks = method.hand_over(make_tasks(model, pixels, targets, key, ids, data))
+    tasks = make_tasks(model, pixels, targets, key, ids, data, are_labels=method.takes_labels)
+    method, tasks = method.hand_over(tasks)
 
     schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
     check_memory(f"A history of {steps:,} steps for {count:,} images", 16 * steps * count)
@@ -94,6 +113,8 @@ def run(
     long_job = count * samples * steps >= LONG_JOB
     frozen = model.frozen(long_job=long_job, alone=alone, bfloat16=model.searches_in_bfloat16)
     method = strongly_typed(method)
+    if method.has_probes(tasks.head):
+        tasks = _with_probes(model, method, tasks, key, ids)
     chunks, done, compiled = [], 0, Programs()
     for starts in schedule.waves(count):
         rows = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]

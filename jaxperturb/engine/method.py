@@ -11,9 +11,10 @@ from jax import Array
 
 from jaxperturb.checks import check_image_shape, check_per_image
 from jaxperturb.classifier import Classifier
+from jaxperturb.heads import Head
 from jaxperturb.ops.filters import repeat
 from jaxperturb.ops.noise import sample_keys
-from jaxperturb.pytrees import pytree
+from jaxperturb.pytrees import pytree, static
 
 Terms = dict[str, Array]
 
@@ -24,11 +25,13 @@ class Task:
 
     Attributes:
         image: (H, W, C) pixels.
-        target: The class index.
+        target: The index of the class or output. For an attack, the label to leave or to reach.
         logits: The model's logits on `image`.
         data: The caller's own arrays for this image, or what the method has prepared.
         settings: The `settings` given to `optimize`.
         own: This image's values of the method's `per_image` settings, where images differ.
+        probed: (P, classes), the model's logits on the method's `probes`, if it has any.
+        head: What the logits mean.
     """
 
     image: Array
@@ -37,6 +40,8 @@ class Task:
     data: Any = None
     settings: Any = None
     own: dict[str, Array] | None = None
+    probed: Array | None = None
+    head: Head = static(default=Head())
 
 
 @pytree
@@ -46,6 +51,14 @@ class State:
     task: Task
     params: Any
     optimizer_state: Any
+
+
+@pytree
+class _Repeats:
+    """What `draw` returns for samples that differ only in a stochastic model's own noise."""
+
+    noise: Any
+    count: int = static(default=1)
 
 
 def cosine_decay(first: Any, steps: Any, decay: Any = 1) -> optax.Schedule:
@@ -68,6 +81,8 @@ class Method:
     # The settings that a driver may give one value of for each image. Only `perturb` and
     # `update` see an image's own.
     per_image: ClassVar[tuple[str, ...]] = ()
+    # Whether `task.target` is a label, and not the index of an output. See `jaxperturb.heads`.
+    takes_labels: ClassVar[bool] = False
 
     def _varying(self, count: int) -> dict[str, np.ndarray]:
         given = {name: getattr(self, name) for name in self.per_image}
@@ -90,6 +105,13 @@ class Method:
         """The method with one image's own settings."""
         return replace(self, **task.own) if task.own else self  # type: ignore[type-var]
 
+    def has_probes(self, head: Head) -> bool:
+        return False
+
+    def probes(self, model: Classifier, task: Task) -> Array:
+        """(P, H, W, C) variants of the image, whose logits `prepare` finds in `task.probed`."""
+        raise NotImplementedError
+
     def prepare(self, model: Classifier, task: Task) -> Task:
         """Add what is computed once for an image to `task.data`."""
         return task
@@ -110,7 +132,7 @@ class Method:
         raise NotImplementedError
 
     def penalty(self, params: Any, task: Task) -> tuple[Array, Terms]:
-        return jnp.zeros(()), {}
+        return jnp.zeros((), jnp.float32), {}
 
     def project(self, params: Any, task: Task) -> Any:
         """The nearest allowed parameters, after each update."""
@@ -140,19 +162,29 @@ class Method:
                 "Use vmap for a batch."
             )
         key = jax.random.key(0) if key is None else key
-        logits = model.apply(image, key)
-        target = logits.argmax() if target is None else jnp.asarray(target)
-        return self.begin(model, Task(image, target, logits, data), key)
+        logits, head = model.apply(image, key), model.head(image.shape)
+        if target is None:
+            target = head.predict(logits) if self.takes_labels else head.top(logits)
+        elif self.takes_labels:
+            target = head.as_label(jnp.asarray(target), len(logits))
+        task = Task(image, jnp.asarray(target), logits, data, head=head)
+        if self.has_probes(head):
+            task = replace(task, probed=model.apply(self.probes(model, task), key))
+        return self.begin(model, task, key)
 
     def draw(self, state: State, key: Array, samples: int = 1) -> Any:
         """Noise for one `step`, with a leading axis of `samples`."""
-        return jax.vmap(lambda k: self.sample(state.task, k))(sample_keys(key, jnp.arange(samples)))
+        keys = sample_keys(key, jnp.arange(samples))
+        noise = jax.vmap(lambda k: self.sample(state.task, k))(keys)
+        return noise if samples == 1 or jax.tree.leaves(noise) else _Repeats(noise, samples)
 
     def step(
         self, model: Classifier, state: State, noise: Any = None, key: Array | None = None
     ) -> tuple[State, Terms]:
         """One update, and the terms before it. Only a stochastic model needs `key`."""
         samples = max((len(leaf) for leaf in jax.tree.leaves(noise)), default=1)
+        if isinstance(noise, _Repeats):
+            noise, samples = noise.noise, noise.count if model.stochastic else 1
         keys = None if key is None else sample_keys(key, jnp.arange(samples))
         states, noise, keys = jax.tree.map(lambda x: jnp.expand_dims(x, 0), (state, noise, keys))
         measured = self.measure(model, states, noise, keys, jnp.full(samples, 1 / samples))
@@ -167,7 +199,12 @@ class Method:
     def judge(
         self, model: Classifier, images: Array, tasks: Task, noise: Any, keys: Array | None
     ) -> tuple[Array, Terms]:
-        """`loss` of (images, samples) perturbed images, for a method to add what logits lack."""
+        """`loss` of (images, samples) perturbed images, for a method to add what logits lack.
+
+        A sample may be several views of the image, whose logits `loss` then gets as rows.
+        """
+        if keys is not None and images.ndim == 6:
+            keys = jnp.repeat(keys, images.shape[2])
         return jax.vmap(jax.vmap(self.loss, (0, None)))(model.apply(images, keys), tasks)
 
     def measure(

@@ -39,6 +39,12 @@ def begin(model: Classifier, method: Method, tasks: Task, key: Array, ids: Array
 
 
 @jax.jit
+def probes(shared: tuple[Classifier, Method], tasks: Task) -> Array:
+    model, method = shared
+    return jax.vmap(partial(method.probes, model))(tasks)
+
+
+@jax.jit
 def update(method: Method, states: State, parts: list[tuple[Any, Terms]]) -> tuple[State, Terms]:
     """One update, from what several calls measured on their shares of the samples."""
     return method.update_all(states, *jax.tree.map(lambda *shares: sum(shares), *parts))

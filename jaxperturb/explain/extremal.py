@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxperturb import losses
 from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import (
     check_choice,
@@ -24,14 +23,18 @@ from jaxperturb.classes import check_classes
 from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import run
 from jaxperturb.engine.method import Method, State, Task, Terms
-from jaxperturb.explain.explanation import Explanation, make_explanation
+from jaxperturb.explain.explanation import Empty, Explanation, make_explanation
+from jaxperturb.explain.odds_scale import OddsScale, against_fill, prefers_blank
 from jaxperturb.explain.smooth_max import Lattice, area_error
-from jaxperturb.ops.filters import blur_on_black, min_max_scale, repeat
-from jaxperturb.presets import Presets, resolve
+from jaxperturb.heads import Head
+from jaxperturb.ops.filters import blur_on_black, blur_within, min_max_scale, repeat
+from jaxperturb.presets import Presets, is_small, resolve
 from jaxperturb.pytrees import pytree, static
 
 Game = Literal["preservation", "deletion", "both"]
+Border = Literal["even", "published"]
 MAX_AREAS = 64
+_BLURS = {"even": blur_within, "published": blur_on_black}
 _LEVELS, _MOMENTUM = 8, 0.9
 
 _PUBLISHED = {
@@ -45,6 +48,8 @@ _PUBLISHED = {
     "mask_sigma": 21.0,
     "blur_sigma": 20.0,
     "smooth": 0.0,
+    "border": "published",
+    "relative": False,
 }
 
 
@@ -61,7 +66,11 @@ def presets(size: Sequence[int]) -> Presets:
         "spacing": spacing,
         "mask_sigma": 3.0 * spacing,
         "blur_sigma": 20 * scale,
+        "border": "even",
+        "relative": True,
     }
+    if is_small(size):
+        default |= {"game": "both", "area": (0.1, 0.3), "area_weight": 30.0}
     return {"default": default, "published": _PUBLISHED}
 
 
@@ -101,6 +110,8 @@ class ExtremalPerturbation(Method):
     spacing: int = static(default=7)
     mask_sigma: float = static(default=21.0)
     blur_sigma: float = static(default=20.0)
+    border: Border = static(default="published")
+    relative: bool = static(default=False)
 
     per_image = ("lr", "area_weight", "growth")
 
@@ -108,24 +119,46 @@ class ExtremalPerturbation(Method):
         for name in ("lr", "area_weight", "growth"):
             check_numbers(name, getattr(self, name))
         check_choice("game", self.game, get_args(Game))
+        check_choice("border", self.border, _BLURS)
         check_count("spacing", self.spacing, 1, 24)
         check_number("mask_sigma", self.mask_sigma, self.spacing, 8 * self.spacing)
         check_number("blur_sigma", self.blur_sigma, 0, 200)
 
     def lattice(self, task: Task) -> Lattice:
-        return Lattice((task.image.shape[0], task.image.shape[1]), self.spacing, self.mask_sigma)
+        height, width, _ = task.image.shape
+        return Lattice((height, width), self.spacing, self.mask_sigma, self.border == "even")
 
     def init(self, *arguments: Any, area: Any = 0.1, **keywords: Any) -> State:
         keywords["data"] = {"area": area}
         return super().init(*arguments, **keywords)
 
+    def has_probes(self, head: Head) -> bool:
+        return self.relative or head.needs_scale
+
+    def probes(self, model: Classifier, task: Task) -> Array:
+        """The image fully blurred, blank, and mirrored."""
+        image = task.image
+        blurred = _BLURS[self.border](image, self.blur_sigma).clip(0, 1)
+        return jnp.stack([blurred, model.blank(image), image[:, ::-1]])
+
     def prepare(self, model: Classifier, task: Task) -> Task:
-        sigmas = np.linspace(self.blur_sigma, 0, _LEVELS)
-        pyramid = jnp.stack([blur_on_black(task.image, sigma).ravel() for sigma in sigmas])
-        return replace(task, data=task.data | {"pyramid": pyramid})
+        image, sigmas = task.image, np.linspace(self.blur_sigma, 0, _LEVELS)
+        pyramid = jnp.stack([_BLURS[self.border](image, sigma).ravel() for sigma in sigmas])
+        scale, mirrors = OddsScale(), jnp.bool(True)
+        if task.probed is not None:
+            blurred, blank, mirrored = task.probed
+            fades = prefers_blank(task, blurred, blank) & self.relative
+            scale = against_fill(task, jnp.where(fades, blank, blurred))
+            colour = model.blank(image).reshape(1, -1)
+            pyramid += fades * jnp.linspace(1, 0, _LEVELS, dtype=image.dtype)[:, None] * (colour - pyramid)
+            # A mirrored digit or letter is another class, or none.
+            least = jnp.minimum(scale.log_odds(task.logits, task), 1) - 1
+            mirrors = (scale.log_odds(mirrored, task) > least) | (not self.relative)
+        prepared = {"pyramid": pyramid, "scale": scale, "mirrors": mirrors}
+        return replace(task, data=task.data | prepared)
 
     def start(self, task: Task, key: Array) -> Params:
-        return Params(jnp.ones(self.lattice(task).shape), jnp.zeros(()))
+        return Params(jnp.ones(self.lattice(task).shape, jnp.float32), jnp.float32(0))
 
     def _views(self, mask: Array, task: Task) -> Array:
         """The image with the region kept, with it blurred, or both."""
@@ -140,24 +173,26 @@ class ExtremalPerturbation(Method):
         spread = lattice.spread(params.cells)
         views, error = (
             self._views(lattice.crop(spread), task),
-            area_error(spread, task.data["area"]),
+            area_error(spread, lattice.fraction_of_spread(task.data["area"], spread)),
         )
         weighted = self.area_weight * self.growth**step * error
-        return jnp.where(step % 2 == 0, views[:, :, ::-1], views), weighted, error
+        return jnp.where(task.data["mirrors"] & (step % 2 == 0), views[:, :, ::-1], views), weighted, error
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         """Of one row of logits for each view."""
         logits = jnp.atleast_2d(logits)
         signs = {"preservation": [1.0], "deletion": [-1.0], "both": [1.0, -1.0]}[self.game]
-        reward = (logits[:, task.target] * jnp.array(signs)).sum()
-        probability = losses.probability(logits[0], task.target)
-        return -reward, {"reward": reward, "probability": probability, "area_error": jnp.zeros(())}
+        evidence = jax.vmap(task.head.evidence, (0, None))(logits, task.target)
+        if task.head.needs_scale:
+            evidence = jax.vmap(task.data["scale"].log_odds, (0, None))(logits, task)
+        reward = (evidence * jnp.array(signs, logits.dtype)).sum()
+        probability = task.head.value(logits[0], task.target)
+        return -reward, {"reward": reward, "probability": probability, "area_error": jnp.float32(0)}
 
     def judge(
         self, model: Classifier, images: Any, tasks: Task, noise: None, keys: Array | None
     ) -> tuple[Array, Terms]:
         views, weighted, error = images
-        keys = None if keys is None else jnp.repeat(keys, views.shape[2])
         loss, terms = super().judge(model, views, tasks, noise, keys)
         return loss + weighted, terms | {"area_error": error}
 
@@ -177,17 +212,23 @@ class ExtremalPerturbation(Method):
     def finish(self, params: Params, task: Task) -> dict[str, Array]:
         lattice = self.lattice(task)
         region = lattice.crop(lattice.spread(params.cells))
-        return {"region": region, "perturbed": self._views(region, task)[0].clip(0, 1)}
+        return {
+            "region": region,
+            "perturbed": self._views(region, task)[0].clip(0, 1),
+            "empty": task.data["scale"].why_empty(region),
+        }
 
 
 @pytree
 class _Saliency:
     sigma: float = static(default=0.0)
+    border: Border = static(default="published")
 
 
 @jax.jit
 def _saliency_chunk(settings: _Saliency, regions: Array) -> Array:
-    return jax.vmap(lambda r: min_max_scale(blur_on_black(r.sum(0), settings.sigma)))(regions)
+    blur = _BLURS[settings.border]
+    return jax.vmap(lambda own: min_max_scale(blur(own.sum(0), settings.sigma)))(regions)
 
 
 def extremal_perturbation(
@@ -206,6 +247,8 @@ def extremal_perturbation(
     mask_sigma: float | None = None,
     blur_sigma: float | None = None,
     smooth: float | None = None,
+    border: Border | None = None,
+    relative: bool | None = None,
     key: Array | int = 0,
     ids: Any = None,
     progress: Progress | None = None,
@@ -225,6 +268,9 @@ def extremal_perturbation(
         spacing, mask_sigma: The pixels between the mask's parameters, and how far each reaches.
         blur_sigma: The strongest blur, in pixels.
         smooth: The saliency is the sum of the regions, blurred by this share of the short side.
+        border: "even" treats every place alike. "published" is TorchRay's, which favours corners.
+        relative: Ask the model first. Fade to the model's mean colour where the blur keeps the class, and
+            mirror the image only where that keeps it.
     """
     pixels = check_images(images, model.input_shape)
     count, size = len(pixels), pixels.shape[1:3]
@@ -241,9 +287,12 @@ def extremal_perturbation(
         mask_sigma=mask_sigma,
         blur_sigma=blur_sigma,
         smooth=smooth,
+        border=border,
+        relative=relative,
     )
     areas, steps = check_numbers("area", settings.pop("area"), 1e-4, 1), settings.pop("steps")
-    smoothing = _Saliency(check_number("smooth", settings.pop("smooth"), 0, 1) * min(size))
+    smooth = check_number("smooth", settings.pop("smooth"), 0, 1)
+    smoothing = _Saliency(smooth * min(size), settings["border"])
     check_count("The number of areas", areas.size, 1, MAX_AREAS)
     method = ExtremalPerturbation(**settings)
     method.check()
@@ -274,12 +323,13 @@ def extremal_perturbation(
 
     regions = found.params["region"]
     masks = 1 - regions if method.game == "deletion" else regions
+    empty = found.params["empty"].min(1)
+    saliency = map_chunks(_saliency_chunk, smoothing, regions, model.capacity(pixels.shape[1:]))
     maps = {
         "mask": masks if areas.ndim else masks[:, 0],
-        "saliency": map_chunks(
-            _saliency_chunk, smoothing, regions, model.capacity(pixels.shape[1:])
-        ),
+        "saliency": saliency * (empty == Empty.NO)[:, None, None],
+        "empty": empty,
         "perturbed": found.params["perturbed"][:, areas.argmax()],
     }
     history = {name: terms.mean(1) for name, terms in found.history.items()}
-    return make_explanation(maps, found.targets[:, 0], found.logits[:, 0], history)
+    return make_explanation(maps, found.targets[:, 0], found.logits[:, 0], history, model.head(pixels.shape[1:]))

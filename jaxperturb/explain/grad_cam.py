@@ -8,19 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb import losses
 from jaxperturb.batching import Progress, map_chunks
-from jaxperturb.checks import as_pixels, check_ids, check_images, check_key, check_logits, is_traced
+from jaxperturb.checks import as_pixels, check_choice, check_ids, check_images, check_key, check_logits, is_traced
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
-from jaxperturb.explain.explanation import Explanation, make_explanation
-from jaxperturb.layers import default_layer, find_grid, find_layer, public_shape
-from jaxperturb.ops.filters import min_max_scale, resize
+from jaxperturb.explain.explanation import Empty, Explanation, explanation_of, make_explanation
+from jaxperturb.grids import Grids
+from jaxperturb.layers import find_layer, public_shape
+from jaxperturb.ops.filters import gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.presets import Presets
 from jaxperturb.pytrees import pytree, static
 
 PREDICTED = -1
+# A layer that covers less of the image's side would have its map stretched out of place.
+_LEAST_COVERAGE = 0.8
+# Max-pooling leaves a gradient on one cell in four. A blur of this σ, in cells, closes the gaps.
+_CELL_BLUR = 0.7
 
 
 def presets(size: Sequence[int]) -> Presets:
@@ -29,17 +33,28 @@ def presets(size: Sequence[int]) -> Presets:
 
 def cam_layer(model: Classifier, name: str | None, image_shape: Sequence[int]) -> str:
     """The name of the layer that was asked for, or of the default one."""
-    layers = model.layers(image_shape)
-    return (find_layer(name, layers) if name else default_layer(layers, image_shape[:2])).name
+    if name:
+        return find_layer(name, model.layers(image_shape)).name
+    return Grids(model, image_shape).default_layer().name
 
 
 def class_evidence(
-    model: Classifier, name: str, images: Array, keys: Array | None, targets: Any = PREDICTED
+    model: Classifier,
+    name: str,
+    images: Array,
+    keys: Array | None,
+    targets: Any = PREDICTED,
+    *,
+    by_position: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """(N, h, w) of Σ_k w_k·A_k at a layer, before any ReLU; the targets; and the logits."""
+    """(N, h, w) of Σ_k w_k·A_k at a layer, before any ReLU; the targets; and the logits.
+
+    w is the gradient's mean over positions, or `by_position` its positive part at each.
+    """
     size = images.shape[1], images.shape[2]
-    layer = find_layer(name, model.layers(images.shape[1:]))
-    grid, shape = find_grid(layer, size), public_shape(layer, size)
+    grids, head = Grids(model, images.shape[1:]), model.head(images.shape[1:])
+    layer = find_layer(name, grids.layers)
+    grid, shape = grids.of(layer), public_shape(layer, size)
     if grid is None:
         raise ValueError(f"Layer {name!r} has shape {shape}, which is no grid of positions.")
 
@@ -49,18 +64,34 @@ def class_evidence(
 
     zeros = jnp.zeros((len(images), *shape), images.dtype)
     logits, pull_back, activations = jax.vjp(run, zeros, has_aux=True)
-    targets = jnp.where(targets == PREDICTED, logits.argmax(1), targets)
-    (gradients,) = pull_back(jax.nn.one_hot(targets, logits.shape[1], dtype=logits.dtype))
+    targets = jnp.where(targets == PREDICTED, head.top(logits), targets)
+    (gradients,) = pull_back(jax.vmap(jax.grad(head.evidence))(logits, targets))
     activations, gradients = (
-        a.reshape(len(images), -1, shape[-1])[:, grid.prefix :] for a in (activations, gradients)
+        a.reshape(len(images), -1, shape[-1])[:, grid.patches] for a in (activations, gradients)
     )
-    evidence = (activations * gradients.mean(1, keepdims=True)).sum(2)
+    weights = jax.nn.relu(gradients) if by_position else gradients.mean(1, keepdims=True)
+    evidence = (activations * weights).sum(2)
     return evidence.reshape(-1, grid.height, grid.width), targets, logits
 
 
 @pytree
 class _GradCam:
     layer: str = static(default="")
+    by_position: bool = static(default=False)
+
+    @classmethod
+    def for_model(
+        cls, model: Classifier, shape: Sequence[int], layer: str | None, preset: str | None
+    ) -> "_GradCam":
+        check_choice("preset", preset or "default", presets(shape))
+        if layer or preset == "published":
+            return cls(cam_layer(model, layer, shape))
+        grids = Grids(model, shape)
+        if grids.coverage(last := grids.default_layer()) >= _LEAST_COVERAGE:
+            return cls(last.name)
+        maps = [own for own in grids.layers if grids.of(own)]
+        covering = [own for own in maps if grids.coverage(own) >= _LEAST_COVERAGE]
+        return cls((covering or maps[:1])[-1].name, by_position=True)
 
     def __call__(
         self, model: Classifier, images: Array, targets: Array, keys: Array
@@ -68,11 +99,17 @@ class _GradCam:
         """The maps, the targets and the logits of a batch."""
 
         def one_image(image: Array, evidence: Array) -> dict[str, Array]:
-            mask = min_max_scale(jax.nn.relu(evidence))
+            blur = _CELL_BLUR if self.by_position else 0
+            mask = min_max_scale(gaussian_blur(jax.nn.relu(evidence), blur))
             saliency = min_max_scale(resize(mask, (image.shape[0], image.shape[1])))
-            return {"mask": mask, "saliency": saliency, "perturbed": saliency[..., None] * image}
+            return {
+                "mask": mask,
+                "saliency": saliency,
+                "perturbed": saliency[..., None] * image,
+                "empty": jnp.where(mask.max() == 0, Empty.NO_EVIDENCE, Empty.NO),
+            }
 
-        evidence, targets, logits = class_evidence(model, self.layer, images, keys, targets)
+        evidence, targets, logits = class_evidence(model, self.layer, images, keys, targets, by_position=self.by_position)
         return jax.vmap(one_image)(images, evidence), targets, logits
 
 
@@ -88,6 +125,7 @@ def grad_cam(
     targets: Any = None,
     *,
     layer: str | None = None,
+    preset: str | None = None,
     key: Array | int = 0,
     ids: Any = None,
     progress: Progress | None = None,
@@ -101,6 +139,9 @@ def grad_cam(
     Args:
         layer: A name from `model.layers()`. By default the last feature map, or in a transformer
             with a class token the norm before the last attention.
+        preset: "published" always takes that layer. "default" does not where unpadded convolutions
+            have cut away over a fifth of the image's side, as in LeNet. It takes the last layer
+            that covers the image, with LayerCAM's weights (Jiang et al., 2021).
         key, ids: The noise of a stochastic model, as in `optimize`.
         progress: Called with the images done and to do.
     """
@@ -108,7 +149,7 @@ def grad_cam(
     traced = is_traced(model, images, targets, key)
     pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
     count, shape = len(pixels), pixels.shape[1:]
-    method = _GradCam(cam_layer(model, layer, shape))
+    method, head = _GradCam.for_model(model, shape, layer, preset), model.head(shape)
     ids = ids if is_traced(ids) else check_ids(ids, count)
     if targets is None:
         targets = np.full(count, PREDICTED, np.int32)
@@ -121,14 +162,7 @@ def grad_cam(
         maps, targets, logits = _explain_chunk(
             (method, model, key), (pixels, jnp.broadcast_to(targets, count), ids)
         )
-        probability = jax.vmap(losses.probability)(logits, targets)
-        return Explanation(
-            **maps,
-            targets=targets,
-            history={},
-            predictions=logits.argmax(1),
-            probability=probability,
-        )
+        return explanation_of(maps, targets, logits, {}, head)
     frozen = model.frozen(long_job=count >= LONG_JOB, layers=[method.layer])
     maps, targets, logits = map_chunks(
         _explain_chunk,
@@ -137,4 +171,4 @@ def grad_cam(
         model.capacity(shape),
         progress,
     )
-    return make_explanation(maps, targets, check_logits(logits), {})
+    return make_explanation(maps, targets, check_logits(logits, head), {}, head)

@@ -1,7 +1,6 @@
 """Meaningful Perturbations (Fong and Vedaldi, ICCV 2017)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -16,12 +15,14 @@ from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
+from jaxperturb.explain.odds_scale import prefers_blank
+from jaxperturb.heads import Head
 from jaxperturb.ops.filters import blend, gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import normal
-from jaxperturb.presets import Presets, resolve
+from jaxperturb.presets import Presets, is_small, resolve
 from jaxperturb.pytrees import pytree, static
 
-Fill = Literal["blur", "constant", "noise"]
+Fill = Literal["auto", "blur", "constant", "noise"]
 
 _PUBLISHED = {
     "steps": 100,
@@ -42,6 +43,7 @@ _PUBLISHED = {
     "blur_size": 11,
     "mask_blur": 0.0,
     "jitter": 0,
+    "relative": False,
 }
 # The authors' code sums its penalties over a 28×28 mask, where ours are means.
 _AUTHORS = _PUBLISHED | {
@@ -70,12 +72,16 @@ def presets(size: Sequence[int]) -> Presets:
         "decay": 1.0,
         "l1": 3.0,
         "tv": 150.0,
-        "noise_std": 0.1,
+        "noise_std": None,
         "mask_size": min(56, *size[:2]),
-        "blur_sigma": 10 * scale,
-        "mask_blur": 2 * scale,
+        "blur_sigma": max(2.0, 10 * scale),
+        "mask_blur": max(1.0, 2 * scale),
         "jitter": round(4 * scale),
+        "fill": "auto",
+        "relative": True,
     }
+    if is_small(size):
+        default["game"] = "both"
     fine = default | {"l1": 1.5, "tv": 10.0}
     return {"default": default, "fine": fine, "published": _PUBLISHED, "authors": _AUTHORS}
 
@@ -86,6 +92,10 @@ class Noise(NamedTuple):
     added: Array | None = None
     fill: Array | None = None
     offset: Array | None = None
+
+
+def _noise_unit(model: Classifier, image: Array) -> Array:
+    return jnp.broadcast_to(jnp.array(model.std, image.dtype), image.shape)
 
 
 @pytree
@@ -136,14 +146,31 @@ class MeaningfulPerturbation(MaskMethod):
     def has_noise(self) -> bool:
         return bool(np.any(self.noise_std)) or self.fill == "noise"
 
+    def _fills(self, model: Classifier, image: Array) -> list[Array]:
+        """The fill, or for "auto" the two that it chooses from."""
+        if self.fill in ("constant", "noise"):
+            return [jnp.broadcast_to(image.mean((0, 1)), image.shape)]
+        blurred = gaussian_blur(image, self.blur_sigma, self.blur_size)
+        return [blurred, model.blank(image)] if self.fill == "auto" else [blurred]
+
+    def has_probes(self, head: Head) -> bool:
+        return super().has_probes(head) or self.fill == "auto"
+
+    def probes(self, model: Classifier, task: Task) -> Array:
+        """Each fill, under one fixed draw of the noise."""
+        noise = _noise_unit(model, task.image) * normal(jax.random.key(0), task.image.shape)
+        fills = [fill + self.of(task).noise_std * noise for fill in self._fills(model, task.image)]
+        return jnp.stack(fills).clip(0, 1)
+
     def prepare(self, model: Classifier, task: Task) -> Task:
-        image = task.image
-        if self.fill == "blur":
-            fill = gaussian_blur(image, self.blur_sigma, self.blur_size)
-        else:
-            fill = jnp.broadcast_to(image.mean((0, 1)), image.shape)
-        unit = jnp.broadcast_to(jnp.array(model.std, image.dtype), image.shape)
-        return replace(task, data=task.data | {"fill": fill, "unit": unit, "std": image.std()})
+        image, fills = task.image, self._fills(model, task.image)
+        fill, filled_logits = fills[0], None
+        if task.probed is not None:
+            takes_last = prefers_blank(task, task.probed[0], task.probed[-1])
+            fill = jnp.where(takes_last, fills[-1], fills[0])
+            filled_logits = jnp.where(takes_last, task.probed[-1], task.probed[0])
+        unit = _noise_unit(model, image)
+        return self.with_scale(task, filled_logits, fill=fill, unit=unit, std=image.std())
 
     def sample(self, task: Task, key: Array) -> Noise:
         added_key, fill_key, offset_key = jax.random.split(key, 3)
@@ -154,31 +181,26 @@ class MeaningfulPerturbation(MaskMethod):
         height, width, _ = task.image.shape
         return gaussian_blur(resize(mask, (height, width)), self.mask_blur)
 
-    def perturb(self, params: Array, task: Task, noise: Noise | None) -> Array:
+    def mix(self, mask: Array, task: Task, noise: Noise | None) -> Array:
         added, fill_draws, offset = noise or Noise()
         fill = self.jittered(task.data["fill"], offset)
         if fill_draws is not None:
             fill += task.data["std"] * fill_draws
-        mixed = blend(self.upsample(params, task), self.jittered(task.image, offset), fill)
+        mixed = blend(self.upsample(mask, task), self.jittered(task.image, offset), fill)
         return mixed if added is None else mixed + self.noise_std * task.data["unit"] * added
 
-    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
-        probability = losses.probability(logits, task.target)
-        distortion = probability if self.game == "deletion" else 1 - probability
+    def distortion(self, log_odds: Array, task: Task, preserves: bool) -> Array:
         if self.objective == "log":
-            distortion = self.log_distortion(logits, task.target)
-        return distortion, {"distortion": distortion, "probability": probability}
+            return self.log_distortion(log_odds, preserves)
+        return jax.nn.sigmoid(-log_odds if preserves else log_odds)
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
         l1, tv = losses.l1(self.marked(params)), losses.total_variation(params, self.tv_beta)
         return self.l1 * l1 + self.tv * tv, {"l1": l1, "tv": tv}
 
     def finish(self, params: Array, task: Task) -> dict[str, Array]:
-        return {
-            "mask": params,
-            "saliency": min_max_scale(self.upsample(self.marked(params), task)),
-            "perturbed": jnp.clip(self.perturb(params, task, None), 0, 1),
-        }
+        saliency = min_max_scale(self.upsample(self.marked(params), task))
+        return self.maps(params, saliency, jnp.clip(self.mix(params, task, None), 0, 1), task)
 
 
 def meaningful_perturbation(
@@ -206,6 +228,7 @@ def meaningful_perturbation(
     blur_size: int | None = None,
     mask_blur: float | None = None,
     jitter: int | None = None,
+    relative: bool | None = None,
     ids: Any = None,
     progress: Progress | None = None,
     chunk_size: int | None = None,
@@ -219,18 +242,21 @@ def meaningful_perturbation(
         lr, beta2: Adam's rate, and the decay of its squared gradients.
         decay: The share of the rate that is gone by the last step.
         l1, tv, tv_beta: The weights of the mask's size and roughness, and the roughness's exponent.
-        noise_std: Of Gaussian noise added after the model's normalisation.
+        noise_std: Of Gaussian noise added after the model's normalisation. By default 0.1, or
+            0.025 if the model takes plain pixels, which is as much.
         noise_samples: The draws of noise and jitter that each step averages over.
         mask_size: The mask's side, or its (height, width).
         mask_init: "ones", "zeros", a number, one mask, or one for each image.
-        game: "deletion" or "preservation".
+        game: "deletion", "preservation", or "both", which takes two passes a step.
         fill: What replaces pixels: the image's "blur", its "constant" mean colour, or Gaussian
-            "noise" around that colour.
+            "noise" around that colour. "auto" is the blur, unless that still has the class and the
+            model's mean colour has less of it.
         blur_sigma, blur_size: The fill's blur. The size is 11 when published, otherwise out to 3σ.
         mask_blur: σ of a blur on the upsampled mask, in pixels.
         objective: "probability" as published, or "log", which still has a gradient where the
             model is sure.
         jitter: The image moves under the mask by up to this many pixels.
+        relative: Where the fill alone still has the class, count only what the image adds to it.
     """
     images = check_images(images, model.input_shape)
     settings = resolve(
@@ -254,6 +280,9 @@ def meaningful_perturbation(
         blur_size=blur_size,
         mask_blur=mask_blur,
         jitter=jitter,
+        relative=relative,
     )
+    if settings["noise_std"] is None:
+        settings["noise_std"] = 0.025 if set(model.std) == {1} else 0.1
     options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}
     return explain_with(MeaningfulPerturbation, settings, model, images, targets, **options)

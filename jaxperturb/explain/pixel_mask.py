@@ -1,7 +1,6 @@
 """PixelMask (Kolek, Windesheim, Andrade-Loarca, Kutyniok and Levie, CVPR 2023)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -19,7 +18,7 @@ from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective
 from jaxperturb.ops.filters import blend, gaussian_blur
 from jaxperturb.ops.kinks import absolute, clamp
 from jaxperturb.ops.noise import normal, uniform
-from jaxperturb.presets import Presets, resolve
+from jaxperturb.presets import Presets, is_small, resolve
 from jaxperturb.pytrees import pytree, static
 
 Obfuscation = Literal["uniform", "gaussian", "zeros"]
@@ -35,10 +34,12 @@ _PUBLISHED = {
     "l1": 1.0,
     "tv": 0.0,
     "obfuscation": "uniform",
+    "noise_scale": 1.0,
     "maximize_label": True,
     "game": "preservation",
     "gradient_blur": 0.0,
     "jitter": 0,
+    "relative": False,
 }
 # The published objective, on a schedule that reaches its loss in an eighth of the passes.
 _QUICK = _PUBLISHED | {"steps": 600, "noise_samples": 1, "lr": 0.2, "beta2": 0.9, "decay": 1.0}
@@ -53,10 +54,14 @@ def presets(size: Sequence[int]) -> Presets:
         "objective": "log",
         "lr": 0.1,
         "l1": 12.0,
-        "tv": 400 * scale**2,  # the same shape has steps of 1 / scale between pixels
-        "gradient_blur": 3 * scale,
+        "tv": max(50.0, 400 * scale**2),  # the same shape has steps of 1 / scale between pixels
+        "gradient_blur": max(1.5, 3 * scale),
+        "noise_scale": min(1.0, scale),  # a network for small images does not average noise away
         "jitter": round(4 * scale),
+        "relative": True,
     }
+    if is_small(size):
+        default |= {"game": "both", "l1": 6.0, "lr": 0.05}
     return {"default": default, "published": _PUBLISHED, "quick": _QUICK}
 
 
@@ -83,10 +88,12 @@ class PixelMask(MaskMethod):
     obfuscation: Obfuscation = static(default="uniform")
     maximize_label: bool = static(default=True)
     gradient_blur: float = static(default=0.0)
+    noise_scale: float = 1.0
 
     def check(self) -> None:
         super().check()
         check_choice("obfuscation", self.obfuscation, get_args(Obfuscation))
+        check_number("noise_scale", self.noise_scale)
         check_number("gradient_blur", self.gradient_blur, 0, 200)
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -95,39 +102,40 @@ class PixelMask(MaskMethod):
     def has_noise(self) -> bool:
         return self.obfuscation != "zeros"
 
+    def _with_statistics(self, task: Task, filled_logits: Array | None = None) -> Task:
+        return self.with_scale(task, filled_logits, mean=task.image.mean(), std=task.image.std(ddof=1))
+
+    def probes(self, model: Classifier, task: Task) -> Array:
+        """The image with every pixel replaced, by one fixed draw of the noise."""
+        noise = self.sample(task, jax.random.key(0))
+        return self.mix(jnp.zeros_like(task.image[..., 0]), self._with_statistics(task), noise)[None]
+
     def prepare(self, model: Classifier, task: Task) -> Task:
-        statistics = {"mean": task.image.mean(), "std": task.image.std(ddof=1)}
-        return replace(task, data=task.data | statistics)
+        return self._with_statistics(task, None if task.probed is None else task.probed[0])
 
     def sample(self, task: Task, key: Array) -> Noise:
         fill_key, offset_key = jax.random.split(key)
         draw = {"uniform": uniform, "gaussian": normal}.get(self.obfuscation)
         return Noise(draw and draw(fill_key, task.image.shape), self.sample_offset(offset_key))
 
-    def perturb(self, params: Array, task: Task, noise: Noise | Array | None) -> Array:
+    def mix(self, mask: Array, task: Task, noise: Noise | Array | None) -> Array:
         draws, offset = noise if isinstance(noise, Noise) else Noise(noise)
         fill = jnp.zeros(())
         if self.has_noise():
             if draws is None:
                 raise ValueError(f"A step with {self.obfuscation} fills needs noise from draw.")
             unit = 2 * draws - 1 if self.obfuscation == "uniform" else draws
-            fill = task.data["mean"] + task.data["std"] * unit
-        return clamp(blend(params, self.jittered(task.image, offset), fill))
+            fill = task.data["mean"] + self.noise_scale * task.data["std"] * unit
+        return clamp(blend(mask, self.jittered(task.image, offset), fill))
 
-    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
-        probability = losses.probability(logits, task.target)
-        holds_own = self.game == "preservation" and not self.maximize_label
+    def distortion(self, log_odds: Array, task: Task, preserves: bool) -> Array:
+        own_odds = self.log_odds(task.logits, task)
+        holds_own = preserves and not self.maximize_label
         if self.objective == "log":
-            goal = self.log_distortion(task.logits, task.target) if holds_own else 0
-            distortion = absolute(self.log_distortion(logits, task.target) - goal)
-        else:
-            goal = (
-                losses.probability(task.logits, task.target)
-                if holds_own
-                else int(self.game == "preservation")
-            )
-            distortion = jnp.square(goal - probability)
-        return distortion, {"distortion": distortion, "probability": probability}
+            goal = self.log_distortion(own_odds, preserves) if holds_own else 0
+            return absolute(self.log_distortion(log_odds, preserves) - goal)
+        goal = jax.nn.sigmoid(own_odds) if holds_own else int(preserves)
+        return jnp.square(goal - jax.nn.sigmoid(log_odds))
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
         l1, tv = losses.l1(self.marked(params)), losses.squared_total_variation(params)
@@ -142,11 +150,8 @@ class PixelMask(MaskMethod):
         return optax.GradientTransformation(adam.init, update)
 
     def finish(self, params: Array, task: Task) -> dict[str, Array]:
-        return {
-            "mask": params,
-            "saliency": self.marked(params),
-            "perturbed": jnp.clip(params[..., None] * task.image, 0, 1),
-        }
+        perturbed = jnp.clip(params[..., None] * task.image, 0, 1)
+        return self.maps(params, self.marked(params), perturbed, task)
 
 
 def pixel_mask(
@@ -164,12 +169,14 @@ def pixel_mask(
     l1: float | None = None,
     tv: float | None = None,
     obfuscation: Obfuscation | None = None,
+    noise_scale: float | None = None,
     mask_init: MaskInit | None = None,
     maximize_label: bool | None = None,
     game: Game | None = None,
     objective: Objective | None = None,
     gradient_blur: float | None = None,
     jitter: int | None = None,
+    relative: bool | None = None,
     ids: Any = None,
     progress: Progress | None = None,
     chunk_size: int | None = None,
@@ -186,14 +193,17 @@ def pixel_mask(
         l1, tv: The weights of the mask's size and roughness.
         obfuscation: The fill: "uniform" or "gaussian" noise with the image's own mean and
             spread, or "zeros".
+        noise_scale: The noise's spread, as a fraction of the image's.
         mask_init: "ones", "zeros", a number, one (H, W) mask, or one for each image.
         maximize_label: Aim for a probability of 1, instead of the untouched image's.
-        game: "preservation", or "deletion" for the fewest pixels whose removal loses the class.
+        game: "preservation"; "deletion" for the fewest pixels whose removal loses the class; or
+            "both", which takes two passes a step.
         objective: "probability" as published, or "log", which still has a gradient where the
             model is sure.
         gradient_blur: σ of a blur on the gradient, in pixels. Without it, Adam makes a whole step
             of each pixel's noise.
         jitter: The image moves under the mask by up to this many pixels.
+        relative: Where the fill alone still has the class, count only what the image adds to it.
     """
     images = check_images(images, model.input_shape)
     settings = resolve(
@@ -207,12 +217,14 @@ def pixel_mask(
         l1=l1,
         tv=tv,
         obfuscation=obfuscation,
+        noise_scale=noise_scale,
         mask_init=mask_init,
         maximize_label=maximize_label,
         game=game,
         objective=objective,
         gradient_blur=gradient_blur,
         jitter=jitter,
+        relative=relative,
     )
     options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}
     return explain_with(PixelMask, settings, model, images, targets, **options)

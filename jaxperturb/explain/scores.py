@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb import losses
 from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import (
     check_boxes,
@@ -36,6 +35,7 @@ MAX_CURVE_STEPS = 4096
 _BLUR_SIGMA = 5
 # An edge is where the smoothed brightness changes by this much from one pixel to the next.
 _EDGE_SLOPE = 0.04
+_POINTING_TOLERANCE = 15 / 224
 
 
 @pytree
@@ -113,7 +113,7 @@ class _Scorer:
         kept = scaled[..., None] * images
         radius = round(_BLUR_SIGMA * max(1, min(size) / 224))
         blurred = jax.vmap(lambda image: gaussian_blur(image, radius, 2 * radius + 1))(images)
-        constant = jnp.broadcast_to(jnp.array(model.mean, images.dtype).clip(0, 1), images.shape)
+        constant = model.blank(images)
 
         def view(index: Array) -> Array:
             """First the insertions, from none; then the deletions, to all; then `kept`."""
@@ -125,13 +125,15 @@ class _Scorer:
 
         def probabilities(indices: Array) -> Array:
             logits = model.apply(jax.vmap(view)(indices), jnp.tile(keys, len(indices)))
-            return jax.vmap(jax.vmap(losses.probability), (0, None))(logits, tasks.target)
+            return jax.vmap(tasks.head.value, (0, None))(logits, tasks.target)
 
         indices = jnp.arange(ceil_div(2 * steps + 1, self.group) * self.group)
         found = lax.map(probabilities, indices.reshape(-1, self.group)).reshape(len(indices), -1).T
-        whole = jax.vmap(losses.probability)(tasks.logits, tasks.target)[:, None]
-        rising = jnp.hstack([found[:, :steps], whole])
-        falling = jnp.hstack([whole, found[:, steps : 2 * steps]])
+        whole = tasks.head.value(tasks.logits, tasks.target)[:, None]
+        rising = tasks.head.curve(jnp.hstack([found[:, :steps], whole]), whole, found[:, :1])
+        later = jnp.hstack([whole, found[:, steps : 2 * steps + 1]])
+        later = tasks.head.curve(later, whole, later[:, -2:-1])
+        falling, held = later[:, :-1], later[:, -1] / later[:, 0]
         share = kept.sum((1, 2, 3)) / images.sum((1, 2, 3))
         return Scores(
             insertion=jnp.trapezoid(rising, dx=1 / steps),
@@ -139,7 +141,7 @@ class _Scorer:
             pointing=jax.vmap(pointing, (0, 0, None))(
                 saliency, tasks.data["boxes"], self.tolerance
             ),
-            conciseness=jnp.where(share > 0, found[:, 2 * steps] / whole[:, 0] / share, jnp.nan),
+            conciseness=jnp.where(share > 0, held / share, jnp.nan),
             hallucination=jax.vmap(hallucination)(images, kept),
             insertion_curve=rising,
             deletion_curve=falling,
@@ -174,7 +176,7 @@ def score_maps(
     *,
     boxes: Sequence[Any] | None = None,
     steps: int = 32,
-    tolerance: float = 15,
+    tolerance: float | None = None,
     key: Array | int = 0,
     ids: Any = None,
     progress: Progress | None = None,
@@ -188,7 +190,8 @@ def score_maps(
         boxes: For each image, the (top, left, bottom, right) boxes of the target class, in the
             pixels of `images`. `fit_boxes` makes them from a photograph's own.
         steps: The points on each curve, after the first.
-        tolerance: How far from a box a hit may lie, in pixels.
+        tolerance: How far from a box a hit may lie, in pixels. By default 15 for every 224 of
+            the short side.
         key, ids: The noise of a stochastic model, as in `optimize`.
     """
     pixels = check_images(images, model.input_shape)
@@ -204,6 +207,8 @@ def score_maps(
     data = {"maps": maps, "boxes": _padded_boxes(boxes, count)}
     tasks = make_tasks(model, pixels, targets, key, ids, data)
     chunk, group, _, capacity = plan(count, 2 * steps + 1, model.capacity(pixels.shape[1:]))
+    if tolerance is None:
+        tolerance = _POINTING_TOLERANCE * min(pixels.shape[1:3])
     scorer = _Scorer(np.float32(check_number("tolerance", tolerance)), steps, group)
     shared = scorer, model.frozen(), key
     return jax.device_put(map_chunks(_score_chunk, shared, (tasks, ids), capacity, progress, chunk))

@@ -1,4 +1,4 @@
-"""The smooth masks of extremal perturbations, on TorchRay's geometry, and their area term."""
+"""The smooth masks of extremal perturbations, and their area term."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +28,7 @@ def _pool(weights: Array, values: Array) -> tuple[Array, Array]:
         terms = [w[:, None] * v[None] * e for w, v, e in zip(*row, odds, strict=True)]
         return (sums[0] + total(terms), sums[1] + total(list(odds))), None
 
-    zeros = jnp.zeros((weights.shape[1], values.shape[1]))
+    zeros = jnp.zeros((weights.shape[1], values.shape[1]), values.dtype)
     (weighted, normaliser), _ = lax.scan(
         add_row, (zeros, zeros), (_in_rows(weights), _in_rows(values))
     )
@@ -63,15 +63,24 @@ _smooth_max.defvjp(_forward, _backward)
 
 @dataclass(frozen=True)
 class Lattice:
-    """Parameters every `step` pixels of an image of `size`, each of which reaches about `sigma`."""
+    """Parameters every `step` pixels of an image of `size`, each of which reaches about `sigma`.
+
+    TorchRay's lattice ends at the image's border. A pixel there has fewer middling neighbours, so
+    its smooth maximum is a little higher, and the area term takes the corners for the mask before
+    the model has had a say. A `periodic` lattice also fills the margin, and its opposite sides
+    meet there. Every parameter then has the same neighbourhood.
+    """
 
     size: Pair
     step: int
     sigma: float
+    periodic: bool = False
 
     @property
     def shape(self) -> Pair:
-        return ceil_div(self.size[0], self.step), ceil_div(self.size[1], self.step)
+        margins = 2 * round(self.sigma) if self.periodic else 0
+        height, width = (ceil_div(side + margins, self.step) for side in self.size)
+        return height, width
 
     @property
     def _taps(self) -> int:
@@ -92,14 +101,25 @@ class Lattice:
 
     def spread(self, parameters: Array) -> Array:
         """The mask, with a margin around the image."""
-        padded, taps = lax.optimization_barrier(jnp.pad(parameters, self._padding)), self._taps
+        taps = self._taps
+        if self.periodic:
+            padded = jnp.pad(parameters, (self._padding, taps - 1 - self._padding), "wrap")
+        else:
+            padded = jnp.pad(parameters, self._padding)
+        padded = lax.optimization_barrier(padded)
         rows, columns = (side - taps + 1 for side in padded.shape)
         views = [padded[i : i + rows, j : j + columns] for i in range(taps) for j in range(taps)]
         values = lax.optimization_barrier(jnp.stack(views).reshape(taps**2, -1))
         pooled = _smooth_max(jnp.asarray(self._weights), values)
         cells = pooled.reshape(self.step, self.step, rows, columns).transpose(2, 0, 3, 1)
         whole = cells.reshape(rows * self.step, columns * self.step)
+        if self.periodic:
+            return whole
         return whole[: len(whole) - self.step + 1, : whole.shape[1] - self.step + 1]
+
+    def fraction_of_spread(self, area: Array, spread: Array) -> Array:
+        """What `area_error` needs for `area` of the image. TorchRay counts the margin as image."""
+        return area * (self.size[0] * self.size[1] / spread.size) if self.periodic else area
 
     def crop(self, spread: Array) -> Array:
         margin = round(self.sigma)

@@ -1,6 +1,6 @@
 """The operators that a graph may call. Values and derivatives at kinks are PyTorch's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -63,6 +63,7 @@ def _scale_shift(x: Array, scale: Array, shift: Array) -> Array:
 def _batch_norm(
     x: Array, mean: Array, variance: Array, scale: Array, shift: Array, *, eps: float
 ) -> Array:
+    mean, variance = lax.stop_gradient((mean, variance))
     return _scale_shift(_add_bias(x, -mean), scale * lax.rsqrt(variance + eps), shift)
 
 
@@ -108,6 +109,35 @@ def _pad(x: Array, *, padding: Sequence[tuple[int, int]], value: float) -> Array
 def _resample(x: Array, matrix: Array, *, axis: int) -> Array:
     # Interpolation weights must not be rounded to TF32.
     return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 0), precision="highest"), -1, axis)
+
+
+def run_nodes(nodes: Iterable[Any], values: dict[str, Array], nudges: Mapping[str, Any]) -> None:
+    """Add each node's result to `values`, with its entry in `nudges` added to it."""
+    for node in nodes:
+        inputs = [values[i] if isinstance(i, str) else i for i in node.inputs]
+        value = find_operator(node.op)(*inputs, **dict(node.settings))
+        nudge = nudges.get(node.name)
+        values[node.name] = value if nudge is None else value + nudge.reshape(value.shape)
+
+
+def _custom_backward(
+    y: Array, x: Array, *saved: Array, nodes: tuple, reads: tuple[str, ...], result: str
+) -> Array:
+    """`y`, whose gradient also reaches `x` through a model's own backward pass.
+
+    That pass is `nodes`. They know the gradient of `y` and the `saved` values by the names in
+    `reads`, and leave the gradient of `x` under the name `result`.
+    """
+    shape, dtype = x.shape, x.dtype
+
+    def backward(saved: tuple[Array, ...], gradient: Array) -> tuple:
+        values = dict(zip(reads, (gradient, *saved), strict=True))
+        run_nodes(nodes, values, {})
+        return gradient, jnp.broadcast_to(values[result], shape).astype(dtype), None
+
+    attached = jax.custom_vjp(lambda y, x, saved: y)
+    attached.defvjp(lambda y, x, saved: (y, saved), backward)
+    return attached(y, x, saved)
 
 
 PLAIN: dict[str, Operator] = {
@@ -164,6 +194,7 @@ PLAIN: dict[str, Operator] = {
     "floor": jnp.floor,
     "round": jnp.round,
     "detach": lax.stop_gradient,
+    "custom_backward": _custom_backward,
     # Logic
     "eq": jnp.equal,
     "ne": jnp.not_equal,

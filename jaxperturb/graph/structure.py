@@ -6,11 +6,12 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-from jax import Array
+from jax import Array, lax
 
-from jaxperturb.graph.operators import find_operator
+from jaxperturb.graph.operators import run_nodes
 
 INPUT = "<input>"
+_KINDS = {"einsum": "product", "conv": "conv", "gabor": "conv"}
 
 
 class Node(NamedTuple):
@@ -44,14 +45,36 @@ class Layer(NamedTuple):
     order: tuple[int, ...]
 
 
+class Step(NamedTuple):
+    """An operation that depends on the image, in a converted model or in a JAX function.
+
+    Attributes:
+        name: As `Layer.node` has it.
+        inputs: The steps that it reads, with None for whatever does not depend on the image.
+        shape: Of its result for one image.
+        kind: "product" for a matrix product as in attention, "conv" for a convolution, or "".
+        parts: For a concatenation, each input's length along the axis.
+    """
+
+    name: str
+    inputs: tuple[str | None, ...]
+    shape: tuple[int, ...]
+    kind: str = ""
+    parts: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in running order. Equal graphs share their compiled programs."""
+    """Nodes in running order. Equal graphs share their compiled programs.
+
+    `buffers` names the weights that are not trained, such as statistics. They have no gradient.
+    """
 
     input_shape: tuple[int, ...]
     nodes: tuple[Node, ...]
     output: str
     layers: tuple[Layer, ...] = ()
+    buffers: tuple[str, ...] = ()
 
     @cached_property
     def _hash(self) -> int:
@@ -73,6 +96,19 @@ class Graph:
         responses = [prod(n.shape[:2]) * len(weights[str(n.inputs[1])]) for n in gabors]
         return sum(map(prod, self.shapes.values())) + sum(responses)
 
+    def dataflow(self, weights: Mapping[str, Array]) -> tuple[Step, ...]:
+        def step(node: Node) -> Step:
+            inputs = tuple(str(name) if name in self.shapes else None for name in node.inputs)
+            parts: tuple[int, ...] = ()
+            if node.op == "concatenate":
+                axis, names = dict(node.settings)["axis"], map(str, node.inputs)
+                shapes = (weights[n].shape if n in weights else (1, *self.shapes[n]) for n in names)
+                parts = tuple(shape[axis] for shape in shapes)
+            kind = _KINDS.get(node.op.rpartition("_")[2], "")  # the fast forms have a prefix
+            return Step(node.name, inputs, node.shape, kind, parts)
+
+        return tuple(map(step, self.nodes))
+
     def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:
         return self.probe(weights, x, {})[0]
 
@@ -84,15 +120,10 @@ class Graph:
         A nudge is added to its node's value, so the gradient of a zero nudge is that node's.
         """
         values = dict(weights)
-
-        def store(name: str, value: Array) -> None:
-            nudge = nudges.get(name)
-            values[name] = value if nudge is None else value + nudge.reshape(value.shape)
-
-        store(INPUT, x)
-        for node in self.nodes:
-            inputs = [values[i] if isinstance(i, str) else i for i in node.inputs]
-            store(node.name, find_operator(node.op)(*inputs, **dict(node.settings)))
+        values |= {name: lax.stop_gradient(values[name]) for name in self.buffers if name in values}
+        nudge = nudges.get(INPUT)
+        values[INPUT] = x if nudge is None else x + nudge.reshape(x.shape)
+        run_nodes(self.nodes, values, nudges)
         return values[self.output], {name: values[name] for name in nudges}
 
 

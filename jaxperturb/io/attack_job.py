@@ -18,7 +18,6 @@ from jaxperturb.batching import Progress, take_rows
 from jaxperturb.checks import check_number, is_8_bit
 from jaxperturb.classes import check_classes, class_name, short_name
 from jaxperturb.classifier import Classifier
-from jaxperturb.explain.explanation import target_probability
 from jaxperturb.io import pictures
 from jaxperturb.io.inputs import NO_LABEL, Input
 from jaxperturb.io.job import Job, Outcome, Row, Summary, all_settings

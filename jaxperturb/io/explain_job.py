@@ -13,7 +13,7 @@ from jaxperturb.batching import Progress, take_rows
 from jaxperturb.classes import class_name, short_name
 from jaxperturb.classifier import Classifier
 from jaxperturb.explain import extremal, grad_cam, meaningful, pixel_mask
-from jaxperturb.explain.explanation import Explanation, target_probability
+from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.scores import SCORES, score_maps
 from jaxperturb.io import pictures
 from jaxperturb.io.boxes import BoxFile

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from fractions import Fraction
 from functools import partial
 from importlib.metadata import distribution
-from math import prod
+from math import floor, prod
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +102,9 @@ def _geometry(
 ) -> tuple[tuple[int, int], tuple[int, int]]:
     """The size to resize to, and the (left, top) of what is then cut out. Widths come first."""
     resized = _resized_size(original, how.size[::-1] if how.size else size, how.fit)
+    rounded = floor if how.crop_rounding == "down" else round
     left, top = (
-        round((have - want) / 2) if have >= want else -((want - have) // 2)
+        rounded((have - want) / 2) if have >= want else -((want - have) // 2)
         for have, want in zip(resized, size, strict=True)
     )
     return resized, (left, top)

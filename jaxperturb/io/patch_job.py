@@ -14,7 +14,6 @@ from jaxperturb.attack.patch_trial import try_patch
 from jaxperturb.batching import Progress, take_rows
 from jaxperturb.classes import check_classes, class_name, short_name
 from jaxperturb.classifier import Classifier
-from jaxperturb.explain.explanation import target_probability
 from jaxperturb.io import pictures
 from jaxperturb.io.batches import read_batch
 from jaxperturb.io.fingerprints import fingerprint

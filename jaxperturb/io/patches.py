@@ -1,5 +1,7 @@
 """A patch as a PNG: its mask is the alpha channel, and its target a text chunk."""
 
+import json
+
 import jax
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -22,12 +24,12 @@ def patch_picture(patch: Patch) -> Image.Image:
 def save_patch(patch: Patch, path: PathLike) -> None:
     """Write one patch as a PNG, which `load_patch` reads back exactly, without its history."""
     picture, note = patch_picture(patch), PngImagePlugin.PngInfo()
-    note.add_text(_TARGET, str(int(patch.target)))
+    note.add_text(_TARGET, json.dumps(np.asarray(patch.target).tolist()))
     with replacing(path) as temporary:
         picture.save(temporary, "PNG", pnginfo=note)
 
 
-def load_patch(path: PathLike, target: int | None = None) -> Patch:
+def load_patch(path: PathLike, target: int | float | None = None) -> Patch:
     """Read a PNG as a patch. One that `save_patch` did not write needs its `target` index."""
     with Image.open(path, formats=["PNG"]) as file:
         if file.mode.startswith("I"):
@@ -37,5 +39,5 @@ def load_patch(path: PathLike, target: int | None = None) -> Patch:
     if target is None and stored is None:
         raise ValueError(f"{path} does not say which class it is for, so give its target.")
     values = layers / np.float32(255)
-    index = np.int32(int(stored if target is None else target))  # type: ignore[arg-type]
-    return jax.device_put(Patch(values[..., :-1], values[..., -1], index, {}))  # type: ignore[arg-type]
+    label = np.array(json.loads(str(stored)) if target is None else target)
+    return jax.device_put(Patch(values[..., :-1], values[..., -1], label, {}))  # type: ignore[arg-type]

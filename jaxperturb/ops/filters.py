@@ -53,13 +53,19 @@ def blur_on_black(image: Array, sigma: float) -> Array:
     if sigma == 0:
         return image
     radius = int(np.ceil(4 * sigma))
-    scale = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2).sum()
+    scale = float(np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2).sum())
     for axis in (0, 1):
         lines = jnp.arange(image.shape[axis], dtype=image.dtype)
         gaps = jnp.abs(lines[:, None] - lines[None])
-        matrix = jnp.where(gaps <= radius, jnp.exp(-0.5 * jnp.square(gaps / sigma)) / scale, 0)
+        matrix = jnp.where(gaps <= radius, jnp.exp(-0.5 * jnp.square(gaps / float(sigma))) / scale, 0)
         image = jnp.moveaxis(jnp.tensordot(matrix, image, (1, axis), precision="highest"), 0, axis)
     return image
+
+
+def blur_within(image: Array, sigma: float) -> Array:
+    """`blur_on_black` as a mean over the image alone, so that its border does not darken."""
+    ones = jnp.ones((*image.shape[:2], *[1] * (image.ndim - 2)), image.dtype)
+    return blur_on_black(image, sigma) / blur_on_black(ones, sigma)
 
 
 def shift(image: Array, offset: Array) -> Array:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import torch_bridge as tb
-from jaxperturb.layers import default_layer
+from jaxperturb.grids import Grids
 from torch_bridge.random_weights import randomize
 
 SMALL = (64, 96)
@@ -65,4 +65,4 @@ def test_family(name, shape, layer):
     assert parity.spread > 100 * parity["logits"].tolerance
     assert parity["input gradient"].tolerance < 0.2
     assert len(parity.layers) > 0.8 * len(model.layers()) > 10
-    assert default_layer(model.layers(), model.input_shape[:2]).name == layer
+    assert Grids(model).default_layer().name == layer

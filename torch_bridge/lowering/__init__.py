@@ -1,4 +1,13 @@
 """From an exported PyTorch program to a jaxperturb graph."""
 
 # Importing these modules fills the table of lowerings.
-from torch_bridge.lowering import fourier, layout, patches, pointwise, products, reductions, spatial  # noqa: F401
+from torch_bridge.lowering import (  # noqa: F401
+    fourier,
+    gradients,
+    layout,
+    patches,
+    pointwise,
+    products,
+    reductions,
+    spatial,
+)

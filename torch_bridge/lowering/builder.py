@@ -73,6 +73,10 @@ class Builder:
         self.input = Value.of(INPUT, (1, channels, height, width), (2, 3, 1))
         # PyTorch's own stand-in for the result of the operator that is being lowered.
         self.expected: Any = None
+        # Whether any constant that this operator reads follows from a parameter.
+        self.reads_parameters = False
+        self.parameters: set[str] = set()
+        self.buffers: list[str] = []
         self.nodes: dict[str, Node] = {}
         self.weights: dict[str, jax.Array] = {}
         self._shapes = {INPUT: input_shape}
@@ -113,8 +117,11 @@ class Builder:
         layout = name, tensor.shape, tuple(axes), shape
         if name is not None and layout in self._stored:
             return self._stored[layout]
+        is_trained = self.reads_parameters if name is None else name in self.parameters
         if name is None or name in self.weights:
             name = f"{name or 'constant'}#{len(self.weights)}"
+        if not is_trained:
+            self.buffers.append(name)
         if array.dtype != torch.bool:
             array = array.float() if array.is_floating_point() else array.int()
         self._stored[layout], self.weights[name] = name, to_jax(array.reshape(shape or array.shape))

@@ -1,7 +1,7 @@
 """Elementwise operators: arithmetic, logic, casts and activations."""
 
 from functools import partial
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -18,6 +18,12 @@ _SAME_NAME = """
     logical_not logical_and logical_or where.self where.ScalarSelf where.ScalarOther where.Scalar
 """
 _RENAMED = {"max.other": "maximum", "min.other": "minimum", "true_divide": "div"}
+# On booleans these are the logical operators. On whole numbers they are refused.
+_BITWISE = {
+    **dict.fromkeys(["__and__", "bitwise_and"], "logical_and"),
+    **dict.fromkeys(["__or__", "bitwise_or"], "logical_or"),
+    **dict.fromkeys(["__invert__", "bitwise_not"], "logical_not"),
+}
 
 
 def _elementwise(op: str, b: Builder, *operands: Number) -> Value:
@@ -26,6 +32,16 @@ def _elementwise(op: str, b: Builder, *operands: Number) -> Value:
 
 for _name, _op in ({n: n.partition(".")[0] for n in _SAME_NAME.split()} | _RENAMED).items():
     lowers(_name)(partial(_elementwise, _op))
+
+
+def _bitwise(op: str, b: Builder, *operands: Number) -> Value:
+    if b.expected.dtype != torch.bool:
+        raise NotLowerable("works on the bits of whole numbers")
+    return b.elementwise(op, *operands)
+
+
+for _name, _op in _BITWISE.items():
+    lowers(_name)(partial(_bitwise, _op))
 
 
 def multiply(b: Builder, x: Number, y: Number) -> Number:
@@ -142,6 +158,17 @@ def _softplus(b: Builder, x: Value, beta: float = 1, threshold: float = 20) -> V
 @lowers("masked_fill")
 def _masked_fill(b: Builder, x: Operand, mask: Operand, value: Number) -> Value:
     return b.elementwise("where", mask, value, x)
+
+
+@lowers("index_put")
+def _put_where(
+    b: Builder, x: Operand, indices: Any, value: Operand, accumulate: bool = False
+) -> Value:
+    """`x[mask] = number`, as straight-through estimators are often written."""
+    is_mask = len(indices) == 1 and b.expected.shape == getattr(indices[0], "shape", None)
+    if accumulate or not is_mask or prod(value.shape) != 1:
+        raise NotLowerable("is not of the form x[mask] = number, with a mask of the shape of x")
+    return _masked_fill(b, x, indices[0], value)
 
 
 @lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

@@ -21,7 +21,7 @@ _TEMPLATE_ARGUMENT = {
     **dict.fromkeys(["zeros_like", "ones_like", "full_like", "empty_like", "fill"], 0),
     **dict.fromkeys(["type_as", "expand_as", "view_as", "reshape_as"], 1),
 }
-# Regions under `no_grad` or `autocast`. The model is the same function without them.
+# Regions under `no_grad` or `autocast`. Where `no_grad` matters, the trace has a `detach` for it.
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
@@ -73,6 +73,11 @@ class Lowerer:
     def __init__(self, program: ExportedProgram, input_shape: tuple[int, ...]) -> None:
         self.builder = Builder(input_shape)
         self.results: dict[fx.Node, Any] = {}
+        # The constants that follow from parameters. All others get no gradient.
+        self._trained = {
+            node for node in program.graph.nodes if node.name in program.graph_signature.inputs_to_parameters
+        }
+        self.builder.parameters = {name.partition(".")[2] for name in program.graph_signature.parameters}
         tensors = {**program.state_dict, **program.constants}
         inputs: list[Any] = []
         for spec in program.graph_signature.input_specs:
@@ -123,18 +128,27 @@ class Lowerer:
                     raise _unsupported(node, str(refusal)) from None
         return fx.map_arg(module.graph.output_node().args[0], self.results.__getitem__)
 
+    def _depends_on_image(self, node: fx.Node) -> bool:
+        return isinstance(self.results[node], Value | Complex)
+
     def _call(self, node: fx.Node) -> Any:
         args: Any
         kwargs: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.results.__getitem__)
         name, function = _short_name(node), node.target
         assert callable(function)
+        reads_parameters = not self._trained.isdisjoint(node.all_input_nodes)
+        if reads_parameters and not any(map(self._depends_on_image, data_inputs(node))):
+            self._trained.add(node)
         if function is operator.getitem:
             if args[0][args[1]] is None and node.users:
                 raise _unsupported(node.all_input_nodes[0], "has a second result that is used")
             return function(*args)
         if name in _REGIONS:
             at = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
+            for inner, outer in zip(args[at].graph.nodes, node.args[at + 1 :], strict=False):
+                if outer in self._trained:
+                    self._trained.add(inner)
             return self._run(args[at], args[at + 1 :])
         if name in _TEMPLATE_ARGUMENT:
             at = _TEMPLATE_ARGUMENT[name]
@@ -144,12 +158,13 @@ class Lowerer:
 
         random = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
         inputs = [self.results[i] for i in data_inputs(node)]
-        if not random and not any(isinstance(x, Value | Complex) for x in inputs):
+        if not random and not any(map(self._depends_on_image, data_inputs(node))):
             return function(*args, **kwargs)
         if lowering := find_lowering(function):
             if lowering not in COMPLEX and any(map(_is_complex, inputs)):
                 raise NotLowerable("takes complex numbers; work on `view_as_real` of them")
             self.builder.expected = node.meta.get("val")
+            self.builder.reads_parameters = reads_parameters
             return lowering(self.builder, *args, **kwargs)
         if random:
             raise NotLowerable("is random even in eval mode")

@@ -4,7 +4,7 @@ It shares no maths with the JAX side, or it could not catch a mistake there. Ima
 (N, C, H, W) in [0, 1], and `model` maps them to logits.
 """
 
-from torch_bridge.reference.attacks import AttackResult, fool, pgd
+from torch_bridge.reference.attacks import AttackResult, apgd, fool, pgd
 from torch_bridge.reference.extremal import extremal_perturbation
 from torch_bridge.reference.gabor import GaborLayer
 from torch_bridge.reference.grad_cam import grad_cam
@@ -17,6 +17,7 @@ __all__ = [
     "GaborLayer",
     "MaskResult",
     "Normalized",
+    "apgd",
     "extremal_perturbation",
     "fool",
     "grad_cam",

@@ -1,4 +1,4 @@
-"""PGD and fooling with invisible noise. Every step runs, and the last point is returned."""
+"""PGD, APGD and fooling with invisible noise. Every step runs, and the last point is returned."""
 
 from collections.abc import Callable
 from math import cos, pi
@@ -65,6 +65,46 @@ def pgd(
             delta = delta * (eps / _lengths(delta)).clamp(max=1)
         x = (images + delta).clamp(0, 1)
     return AttackResult(x, logits.detach(), gradient)
+
+
+def apgd(
+    measure: Callable[[Tensor], tuple[Tensor, Tensor]],
+    images: Tensor,
+    start: Tensor,
+    *,
+    eps: float,
+    steps: int,
+) -> list[Tensor]:
+    """The points of L∞ APGD, `start` first. `measure` gives each image's loss and its gradient."""
+
+    def project(x: Tensor) -> Tensor:
+        return x.clamp(images - eps, images + eps).clamp(0, 1)
+
+    def choose(wanted: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        return torch.where(wanted.view(-1, 1, 1, 1), first, second)
+
+    gap, shorter, least = (max(steps * percent // 100, 1) for percent in (22, 3, 6))
+    x = before = best = start
+    points, losses, checkpoint = [start], [], gap
+    size, was_halved = images.new_full((len(images), 1, 1, 1), 2 * eps), torch.tensor(True)
+    best_loss = best_at_checkpoint = images.new_full((len(images),), -torch.inf)
+    best_gradient = torch.zeros_like(start)
+    for step in range(steps):
+        loss, gradient = measure(x)
+        losses.append(loss)
+        is_best, best_loss = loss > best_loss, torch.maximum(loss, best_loss)
+        best, best_gradient = choose(is_best, x, best), choose(is_best, gradient, best_gradient)
+        if step == checkpoint:
+            rises = (torch.stack(losses[-gap - 1 :]).diff(dim=0) > 0).sum(0)
+            was_halved = (rises <= 0.75 * gap) | (~was_halved & (best_loss <= best_at_checkpoint))
+            x, gradient = choose(was_halved, best, x), choose(was_halved, best_gradient, gradient)
+            size, best_at_checkpoint = choose(was_halved, size / 2, size), best_loss
+            gap = max(gap - shorter, least)
+            checkpoint += gap
+        ahead = project(x + size * gradient.sign())
+        x, before = project(x + 0.75 * (ahead - x) + 0.25 * (x - before)) if step else ahead, x
+        points.append(x)
+    return points
 
 
 def _clamp(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:

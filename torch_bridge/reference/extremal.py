@@ -19,15 +19,17 @@ def _blurred(images: Tensor, sigma: float) -> Tensor:
     return functional.conv2d(planes, taps.view(1, 1, 1, -1), padding="same").view(images.shape)
 
 
-def _neighbours(count: int, spacing: int, sigma: float) -> tuple[Tensor, Tensor]:
+def _neighbours(count: int, spacing: int, sigma: float, wraps: bool) -> tuple[Tensor, Tensor]:
     """For each line of the mask and its margin: the nearby parameters, and the gaps to them.
 
-    An index of `count` stands for the zeros beyond the lattice.
+    An index of `count` stands for the zeros beyond a lattice that does not wrap around.
     """
     radius, padding = 1 + math.ceil(sigma / spacing), 1 + math.ceil(2 * sigma / spacing)
-    lines = torch.arange((count + 2 * (padding - radius) - 1) * spacing + 1)[:, None]
+    length = count * spacing if wraps else (count + 2 * (padding - radius) - 1) * spacing + 1
+    lines = torch.arange(length)[:, None]
     near = lines // spacing + torch.arange(2 * radius + 1) - padding
-    return near.where((near >= 0) & (near < count), count), lines - sigma - spacing * near
+    index = near % count if wraps else near.where((near >= 0) & (near < count), count)
+    return index, lines - sigma - spacing * near
 
 
 def extremal_perturbation(
@@ -44,17 +46,21 @@ def extremal_perturbation(
     spacing: int = 7,
     mask_sigma: float = 21,
     blur_sigma: float = 20,
+    border: str = "published",
     start: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The (N, H, W) regions, the (N, steps) losses, and the last gradient of the parameters."""
     count, _, height, width = images.shape
-    shape = count, math.ceil(height / spacing), math.ceil(width / spacing)
+    margin, even = round(mask_sigma), border == "even"
+    shape = count, *(math.ceil((side + 2 * margin * even) / spacing) for side in (height, width))
     cells = (images.new_ones(shape) if start is None else start.clone()).requires_grad_()
-    (rows, down), (columns, right) = (_neighbours(n, spacing, mask_sigma) for n in shape[1:])
+    (rows, down), (columns, right) = (_neighbours(n, spacing, mask_sigma, even) for n in shape[1:])
     distance = torch.hypot(down[:, None, :, None].float(), right[None, :, None].float())
     weights = (-2 * (distance / mask_sigma - 0.5).clamp(min=0).square()).exp().to(images)
-    pyramid = torch.stack([_blurred(images, blur_sigma * (1 - k / 7)) for k in range(8)], 1)
-    margin = round(mask_sigma)
+    sigmas = [blur_sigma * (1 - level / 7) for level in range(8)]
+    pyramid = torch.stack([_blurred(images, sigma) for sigma in sigmas], 1)
+    if even:
+        pyramid /= torch.stack([_blurred(torch.ones_like(images[:1]), s) for s in sigmas], 1)
 
     def masks() -> tuple[Tensor, Tensor]:
         near = functional.pad(cells, (0, 1, 0, 1))[:, rows][..., columns].transpose(2, 3)
@@ -73,7 +79,8 @@ def extremal_perturbation(
     for step in range(steps):
         whole, region = masks()
         ordered = whole.flatten(1).sort(1)[0]
-        goal = torch.arange(ordered.shape[1]) >= int(ordered.shape[1] * (1 - area))
+        size = ordered.shape[1]
+        goal = torch.arange(size) >= int(size - area * (height * width if even else size))
         loss = area_weight * growth**step * (ordered - goal.to(ordered)).square().mean(1)
         if game != "deletion":
             loss = loss - reward(region, step % 2 == 0)

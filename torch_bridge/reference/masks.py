@@ -89,6 +89,7 @@ def pixel_mask(
     l1: float = 1.0,
     tv: float = 0.0,
     obfuscation: str = "uniform",
+    noise_scale: float = 1.0,
     mask_init: float | Tensor = 1.0,
     maximize_label: bool = True,
     gradient_blur: float = 0,
@@ -114,7 +115,7 @@ def pixel_mask(
             return images.new_zeros(shape)
         draw = torch.rand if obfuscation == "uniform" else torch.randn
         raw = draw(shape, device=images.device) if draws is None else draws[step]
-        return mean + std * (2 * raw - 1 if obfuscation == "uniform" else raw)
+        return mean + noise_scale * std * (2 * raw - 1 if obfuscation == "uniform" else raw)
 
     def terms_at(step: int) -> dict[str, Tensor]:
         m = mask[:, None, None]

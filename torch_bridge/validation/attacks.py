@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxperturb import PGD, Classifier, Fool, State
+from jaxperturb import APGD, PGD, Classifier, Fool, State
 from jaxperturb.attack.method import LOSSES, AttackMethod
 from jaxperturb.attack.norms import NORMS
 from jaxperturb.batching import take_rows
@@ -24,16 +24,18 @@ from torch_bridge.report import Check, Results, largest_error, typical_error
 def _record_attack(
     method: AttackMethod, model: Classifier, images: Any, classes: Any, eps: float, steps: int
 ) -> tuple[Any, dict[str, Any]]:
+    """The last points, and (images, steps) of each step's point, gradient and terms."""
+
     def one_image(image: jax.Array, target: jax.Array, key: jax.Array) -> Any:
         def take_step(state: State, _: None) -> Any:
             batch = jax.tree.map(lambda leaf: leaf[None], state)
             gradient, terms = take_rows(method.measure(model, batch, None, None, jnp.ones(1)), 0)
-            return method.update(state, gradient, terms)[0], (gradient, terms["margin"])
+            found = {"point": state.params, "gradient": gradient, **terms}
+            return method.update(state, gradient, terms)[0], found
 
         start = method.init(model, image, target, key, eps=eps)
-        state, (gradients, margins) = jax.lax.scan(take_step, start, length=steps)
-        last = method.finish(state.params, state.task)
-        return start.params, {"adversarial": last, "gradient": gradients[-1], "margin": margins[-1]}
+        state, path = jax.lax.scan(take_step, start, length=steps)
+        return method.finish(state.params, state.task), path
 
     return jax.vmap(one_image)(images, classes, jax.random.split(jax.random.key(0), len(images)))
 
@@ -50,8 +52,9 @@ def replay_attack(
 
     Only the gradient's direction counts, so it is scaled to length 1.
     """
-    start, ours = jax.device_get(_record_attack(method, model, images, classes, eps, method.steps))
-    pixels, first = pixels_for(module, images), pixels_for(module, start)
+    last, path = jax.device_get(_record_attack(method, model, images, classes, eps, method.steps))
+    ours = {"adversarial": last, "gradient": path["gradient"][:, -1], "margin": path["margin"][:, -1]}
+    pixels, first = pixels_for(module, images), pixels_for(module, path["point"][:, 0])
     labels = torch.tensor(classes, device=pixels.device).long()
     common: dict[str, Any] = {"eps": eps, "steps": method.steps}
     if isinstance(method, Fool):
@@ -75,6 +78,28 @@ def replay_attack(
     return ours, theirs
 
 
+def _apgd_checks(
+    model: Classifier, module: Any, images: np.ndarray, classes: Any, eps: float, tolerance: float
+) -> Iterator[Check]:
+    """Two runs part for good at the first sign that rounding flips, so the reference is given our
+    gradients. Our last one is checked at its own point, through PGD's reference.
+    """
+    steps = 12  # enough for several checkpoints
+    _, path = jax.device_get(_record_attack(APGD(steps=steps), model, images, classes, eps, steps))
+    pixels = pixels_for(module, images)
+    points, ascents = (pixels_for(module, a).unbind(1) for a in (path["point"], -path["gradient"]))
+    measured = zip(pixels.new_tensor(-path["loss"].T), ascents, strict=True)
+    theirs = reference.apgd(lambda x: next(measured), pixels, points[0], eps=eps, steps=steps)
+    apart = (torch.stack(theirs[:-1]) - torch.stack(points)).abs().max()
+    yield Check(f"apgd path of {steps} steps", float(apart) / eps, 10 * TOLERANCE)
+
+    labels = torch.tensor(classes, device=pixels.device).long()
+    last = reference.pgd(module, pixels, labels, eps=eps, steps=1, start=points[-1]).gradient
+    gradients = path["gradient"][:, -1], last.movedim(1, -1).cpu().numpy()
+    directions = map(jax.vmap(NORMS["l2"].direction), gradients)
+    yield Check("apgd gradient", typical_error(*directions), tolerance)
+
+
 def attack_checks(
     model: Classifier, module: Any, images: np.ndarray, tolerance: float
 ) -> Iterator[Check]:
@@ -91,3 +116,4 @@ def attack_checks(
         )
         moved = float(np.abs(ours["adversarial"] - theirs["adversarial"]).mean() / eps)
         yield Check(f"{label} update", moved, tolerance)
+    yield from _apgd_checks(model.frozen(), module, images, classes, eps, tolerance)

@@ -12,11 +12,13 @@ from torch import nn
 
 from jaxperturb import Classifier, MeaningfulPerturbation, PixelMask, grad_cam
 from jaxperturb.explain.mask_method import MaskMethod
-from jaxperturb.layers import default_layer, find_grid, public_axes
+from jaxperturb.grids import Grids
+from jaxperturb.layers import public_axes
 from torch_bridge import reference
 from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error, typical_error
+from torch_bridge.validation.binary import reading_evidence
 
 
 @partial(jax.jit, static_argnames=("steps", "samples"))
@@ -31,7 +33,7 @@ def _record(
             moved, terms = method.step(model, state, noise)
             # Adam's running mean, with β1 = 0.9, gives away the gradient that it was fed.
             gradient = (moved.optimizer_state[0].mu - 0.9 * state.optimizer_state[0].mu) / 0.1
-            return moved, (terms, gradient, noise)
+            return moved, (terms, gradient, getattr(noise, "noise", noise))
 
         state = method.init(model, image, mask_init=start)
         state, (terms, gradients, noise) = jax.lax.scan(
@@ -76,10 +78,12 @@ def replay_mask_method(
 
     options: dict[str, Any] = vars(method) | {
         "steps": steps,
+        "decay": method.decay or 0.0,
         "noise_samples": samples,
         "mask_init": like.new_tensor(starts),
         "offsets": None if noise.offset is None else torch.tensor(noise.offset),
     }
+    del options["relative"]
     problem = module, like, torch.tensor(targets, device=like.device).long()
     if isinstance(method, PixelMask):
         result = reference.pixel_mask(*problem, draws=pixels(noise.draws), **options)
@@ -96,18 +100,22 @@ def replay_mask_method(
     return ours, {name: tensor.cpu().numpy() for name, tensor in theirs.items()}
 
 
+def has_grid(model: Classifier) -> bool:
+    return any(map(Grids(model).of, model.layers()))
+
+
 def default_cam_layer(model: Classifier) -> tuple[str, int, Callable[[Any], Any]]:
     """Grad-CAM's default layer in PyTorch: the module, its call, and its output as (N, C, h, w)."""
     size = (model.input_shape or ())[:2]
-    layer = default_layer(model.layers(), size)
-    grid = find_grid(layer, size)
+    grids = Grids(model)
+    grid = grids.of(layer := grids.default_layer())
     assert grid is not None
     name, _, call = layer.name.partition("@")
 
     def to_map(output: torch.Tensor) -> torch.Tensor:
         if output.ndim == 4:
             return output.movedim(public_axes(layer, size)[-1], 1)
-        tokens = output.movedim(layer.shape.index(1), 0)[:, grid.prefix :]
+        tokens = output.movedim(layer.shape.index(1), 0)[:, grid.patches]
         return tokens.unflatten(1, grid[:2]).movedim(-1, 1)
 
     return name, int(call or 0), to_map
@@ -126,15 +134,14 @@ def _mask_checks(
 
 
 def _grad_cam_checks(model: Classifier, module: Any, images: np.ndarray) -> Iterator[Check]:
-    if not any(find_grid(layer, images.shape[1:3]) for layer in model.layers()):
+    if not has_grid(model):
         return
     pixels = pixels_for(module, images)
     name, call, to_map = default_cam_layer(model)
     layer = module.module.module.get_submodule(name)
-    expected = (
-        reference.grad_cam(module, pixels, layer=layer, call=call, to_map=to_map).cpu().numpy()
-    )
-    error = largest_error(grad_cam(model, images).saliency, expected)
+    with reading_evidence(module, model):
+        expected = reference.grad_cam(module, pixels, layer=layer, call=call, to_map=to_map)
+    error = largest_error(grad_cam(model, images, preset="published").saliency, expected.cpu().numpy())
     yield Check("grad-cam saliency", error, 10 * TOLERANCE)
 
 

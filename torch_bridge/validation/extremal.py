@@ -16,6 +16,7 @@ from torch_bridge import reference
 from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error, typical_error
+from torch_bridge.validation.binary import reading_evidence
 
 _AREA = 0.2
 
@@ -56,7 +57,7 @@ def replay_extremal(
         area=_AREA,
         steps=steps,
         start=pixels.new_tensor(start),
-        **vars(method),
+        **{name: value for name, value in vars(method).items() if name != "relative"},
     )
     names = "region", "loss", "momentum"
     return ours, {name: t.cpu().numpy() for name, t in zip(names, theirs, strict=True)}
@@ -66,9 +67,10 @@ def extremal_checks(
     model: Classifier, module: Any, images: np.ndarray, tolerance: float
 ) -> Iterator[Check]:
     usual = presets(images.shape[1:])["default"]
-    geometry = {name: usual[name] for name in ("spacing", "mask_sigma", "blur_sigma")}
+    geometry = {name: usual[name] for name in ("spacing", "mask_sigma", "blur_sigma", "border")}
     # A light area term lets the network dominate the gradient.
     method = ExtremalPerturbation(area_weight=1.0, **geometry)
-    ours, theirs = replay_extremal(method, model.frozen(), module, images, 1)
+    with reading_evidence(module, model):
+        ours, theirs = replay_extremal(method, model.frozen(), module, images, 1)
     yield Check("extremal loss", largest_error(ours["loss"], theirs["loss"]), 10 * TOLERANCE)
     yield Check("extremal gradient", typical_error(ours["momentum"], theirs["momentum"]), tolerance)

@@ -11,12 +11,12 @@ from torch import nn
 
 from jaxperturb import Classifier, apply_patch, locate_patch
 from jaxperturb.attack.patch import PatchMethod, patch_sides
-from jaxperturb.layers import find_grid
 from torch_bridge import reference
 from torch_bridge.modules import pixels_for
 from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, Results, largest_error
-from torch_bridge.validation.explanations import default_cam_layer
+from torch_bridge.validation.binary import reading_evidence
+from torch_bridge.validation.explanations import default_cam_layer, has_grid
 
 _LR = 0.05
 
@@ -64,17 +64,13 @@ def patch_checks(
     moved = float(np.abs(ours["patch"] - theirs["patch"]).mean() / _LR)
     yield Check("patch update", moved, tolerance)
     size = images.shape[1:3]
-    if min(size) < 4 or not any(find_grid(layer, size) for layer in model.layers()):
+    if min(size) < 4 or not has_grid(model):
         return
     patched = with_noise_patch(images)
     name, call, to_map = default_cam_layer(model)
-    expected = reference.locate_patch(
-        module,
-        pixels_for(module, patched),
-        layer=module.module.module.get_submodule(name),
-        call=call,
-        to_map=to_map,
-    )
+    layer, pixels = module.module.module.get_submodule(name), pixels_for(module, patched)
+    with reading_evidence(module, model):
+        expected = reference.locate_patch(module, pixels, layer=layer, call=call, to_map=to_map)
     boxes = np.asarray(locate_patch(model, patched, preset="published"))
     # One pixel on the threshold can move a side far, so the median side is what counts.
     yield Check("published patch box, in pixels", float(np.median(np.abs(boxes - expected))), 0.25)

@@ -1,0 +1,110 @@
+"""The default explainers and the patch defence on MNIST and CIFAR-10, on test images.
+
+The CIFAR network is trained here, in a few minutes, and kept in --out with a sheet of maps.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import jaxperturb as jp
+import torch_bridge as tb
+from benchmarks.explanations import METHODS, interval
+from benchmarks.patch_defence import overlap
+from benchmarks.saliency_maps import CONTENDERS
+from benchmarks.tables import print_table
+from jaxperturb.io.images import to_picture
+
+MEAN, STD, EPOCHS, BATCH = 0.5, 0.25, 16, 100
+BASELINES = ("random", "centre")
+
+
+def cifar_network() -> nn.Module:
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    features = [*block(3, 32), nn.MaxPool2d(2), *block(32, 64), *block(64, 64), nn.MaxPool2d(2)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
+    return nn.Sequential(*features, *block(64, 128), *head)
+
+
+def train(network: nn.Module, images: np.ndarray, labels: np.ndarray) -> None:
+    """SGD on one cycle, with random crops and flips."""
+    x = (torch.tensor(images).permute(0, 3, 1, 2) / 255 - MEAN) / STD
+    y, steps = torch.tensor(labels).long(), len(images) // BATCH
+    optimizer = torch.optim.SGD(network.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.15, total_steps=EPOCHS * steps)
+    for _ in range(EPOCHS):
+        for rows in torch.randperm(steps * BATCH).view(steps, BATCH):
+            top, left = torch.randint(7, (2,))
+            padded = nn.functional.pad(x[rows], [3] * 4, "reflect")
+            batch = padded[..., top : top + 32, left : left + 32]
+            batch = torch.where(torch.rand(BATCH, 1, 1, 1) < 0.5, batch, batch.flip(3))
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(network(batch), y[rows]).backward()
+            optimizer.step()
+            schedule.step()
+
+
+def explanations(model: jp.Classifier, images: np.ndarray, sheet: Path) -> None:
+    targets, ids = np.asarray(model(images)).argmax(1), np.arange(len(images))
+    maps, scores = {}, {}
+    for name in (*BASELINES, *METHODS):
+        found = CONTENDERS[name].explain(model, images, targets, ids=ids)
+        maps[name] = np.asarray(getattr(found, "saliency", found))
+        scored = jp.score_maps(model, images, maps[name], targets, steps=16)
+        scores[name] = np.array([scored.insertion, scored.deletion])
+    rows = [
+        [name, *map(interval, own), *(interval(gap, "+") for gap in own - scores["centre"])]
+        for name, own in scores.items()
+    ]
+    print_table(["method", "insertion", "deletion", "insertion − centre", "deletion − centre"], rows)
+    planes = [images, *(maps[name][..., None] for name in METHODS)]
+    lines = [np.hstack(list(np.broadcast_to(own, images.shape)[:16])) for own in planes]
+    to_picture(np.vstack(lines).repeat(2, 0).repeat(2, 1)).save(sheet)
+
+
+def defence(model: jp.Classifier, training: np.ndarray, images: np.ndarray) -> None:
+    """A patch works where it brings about its target, and the image had another class."""
+    before, rows = np.asarray(model(images)).argmax(1), []
+    for target in (1, 4, 5, 8):
+        trial = jp.try_patch(model, images, jp.train_patch(model, training, target))
+        works = np.asarray(trial.success) & (before != target)
+        found = jp.remove_patch(model, np.asarray(trial.patched)[works])
+        overlaps = overlap(np.asarray(found.box), np.asarray(trial.box)[works])
+        rows.append([target, works.sum(), f"{np.mean(overlaps > 0.5):.1%}", f"{overlaps.mean():.2f}"])
+    print_table(["target", "working patches", "found, with IoU over 0.5", "IoU"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.small_images", description=__doc__)
+    parser.add_argument("mnist_model", type=Path, help="a checkpoint of `jaxperturb train`")
+    parser.add_argument("cifar", type=Path, help="an .npz with x_train, y_train and x_test")
+    parser.add_argument("--data", type=Path, help="torchvision's root for MNIST")
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--out", type=Path, default=Path("runs/small-images"))
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    cifar, network, weights = np.load(options.cifar), cifar_network(), options.out / "cifar.pt"
+    if not weights.exists():
+        train(network, cifar["x_train"], cifar["y_train"])
+        torch.save(network.state_dict(), weights)
+    network.load_state_dict(torch.load(weights))
+    shuffle = np.random.default_rng(0).permutation
+    studies = {
+        "mnist": (tb.load(options.mnist_model), tb.load_dataset("mnist", root=options.data).images),
+        "cifar": (tb.convert(network, (32, 32, 3), MEAN, STD), shuffle(cifar["x_test"])),
+    }
+    for name, (model, levels) in studies.items():
+        images = levels[: options.count] / np.float32(255)
+        explanations(model, images, options.out / f"{name}.png")
+        print(f"{name}: {jp.remove_patch(model, levels).found.mean():.2%} of clean images touched\n")
+    defence(model, shuffle(cifar["x_train"])[:1000], images)
+
+
+if __name__ == "__main__":
+    main()
