@@ -15,6 +15,7 @@ import numpy as np
 import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.cli.train_data import CONVENTIONS, PROTOCOLS, a_tenth, load_data
+from jaxperturb.cli.train_run import DEFAULTS
 from jaxperturb.gabor.training import score
 from jaxperturb.io.files import replacing
 
@@ -125,7 +126,8 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     is_file = options.data and Path(options.data).is_file()
-    data = load_data(options.data if is_file else options.study, options.data, ())
+    source = {"dataset": options.data if is_file else options.study, "data": options.data}
+    data = load_data(DEFAULTS | source)
     kinds = {"S": (False, 0.0), "G": (True, 0.0)}
     if options.study == "mnist":
         study = Study("mnist", "lenet", (2,), *data, options)

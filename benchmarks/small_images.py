@@ -61,7 +61,9 @@ def explanations(model: jp.Classifier, images: np.ndarray, sheet: Path) -> None:
         [name, *map(interval, own), *(interval(gap, "+") for gap in own - scores["centre"])]
         for name, own in scores.items()
     ]
-    print_table(["method", "insertion", "deletion", "insertion − centre", "deletion − centre"], rows)
+    print_table(
+        ["method", "insertion", "deletion", "insertion − centre", "deletion − centre"], rows
+    )
     planes = [images, *(maps[name][..., None] for name in METHODS)]
     lines = [np.hstack(list(np.broadcast_to(own, images.shape)[:16])) for own in planes]
     to_picture(np.vstack(lines).repeat(2, 0).repeat(2, 1)).save(sheet)
@@ -75,7 +77,9 @@ def defence(model: jp.Classifier, training: np.ndarray, images: np.ndarray) -> N
         works = np.asarray(trial.success) & (before != target)
         found = jp.remove_patch(model, np.asarray(trial.patched)[works])
         overlaps = overlap(np.asarray(found.box), np.asarray(trial.box)[works])
-        rows.append([target, works.sum(), f"{np.mean(overlaps > 0.5):.1%}", f"{overlaps.mean():.2f}"])
+        rows.append(
+            [target, works.sum(), f"{np.mean(overlaps > 0.5):.1%}", f"{overlaps.mean():.2f}"]
+        )
     print_table(["target", "working patches", "found, with IoU over 0.5", "IoU"], rows)
 
 
@@ -102,7 +106,9 @@ def main() -> None:
     for name, (model, levels) in studies.items():
         images = levels[: options.count] / np.float32(255)
         explanations(model, images, options.out / f"{name}.png")
-        print(f"{name}: {jp.remove_patch(model, levels).found.mean():.2%} of clean images touched\n")
+        print(
+            f"{name}: {jp.remove_patch(model, levels).found.mean():.2%} of clean images touched\n"
+        )
     defence(model, shuffle(cifar["x_train"])[:1000], images)
 
 

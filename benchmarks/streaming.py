@@ -15,7 +15,7 @@ import torch_bridge as tb
 from benchmarks.measure import timed
 from benchmarks.tables import print_table
 from jaxperturb.io.inputs import find_inputs
-from jaxperturb.io.run_folder import DEFAULT_FIGURES
+from jaxperturb.io.layout import DEFAULT_FIGURES
 
 # A sample of a run this long gets its share of the large pictures.
 LONG_RUN = 50_000

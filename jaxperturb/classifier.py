@@ -22,14 +22,21 @@ from jaxperturb.checks import (
     is_traced,
     typed_key,
 )
-from jaxperturb.functions import function_dataflow, function_layers, is_nnx_module, probe_function, split_nnx
+from jaxperturb.compiled import programs_for
+from jaxperturb.functions import (
+    function_dataflow,
+    function_layers,
+    is_nnx_module,
+    probe_function,
+    split_nnx,
+)
 from jaxperturb.graph import Graph, Layer, Step
 from jaxperturb.graph.freeze import freeze
 from jaxperturb.heads import Binary, Head, TaskName, make_head
 from jaxperturb.layers import find_layer, from_stored, to_stored
 from jaxperturb.ops.devices import Capacity, Footprint, capacity, device_of
 from jaxperturb.ops.noise import sample_keys
-from jaxperturb.preprocessing import Preprocessing
+from jaxperturb.preprocessing import Fit, Preprocessing
 
 # Fewer passes through a network than this are a quick look, which should not wait for the longer
 # compilation of the fastest kernels.
@@ -223,6 +230,14 @@ class Classifier:
         model._check_head()
         return model
 
+    def with_fit(self, fit: Fit | None, pixel_range: Any = None) -> "Classifier":
+        """The same model, for which files are read in another way. See `Preprocessing`."""
+        how = self.preprocessing.with_fit(fit)
+        how = how if pixel_range is None else replace(how, pixel_range=pixel_range)
+        model = self.tree_unflatten(replace(self._static, preprocessing=how), [self.weights])
+        model._frozen_forms = self._frozen_forms
+        return model
+
     def __repr__(self) -> str:
         return f"Classifier({self.function!r}, input_shape={self.input_shape})"
 
@@ -375,6 +390,7 @@ class Classifier:
         job = {"long_job": long_job, "alone": alone, "bfloat16": bfloat16}
         if is_traced(leaves):
             raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
+        self._programs = programs_for(self.function)  # they are freed with the last such model
         if hasattr(self.function, "freeze"):  # it runs other Classifiers, which are its weights
             return self._derived(self.function, self.function.freeze(self.weights, **job))
         if not isinstance(self.function, Graph):
@@ -388,7 +404,7 @@ class Classifier:
             parts = freeze(self.function, self.weights, device_of(leaves), layers=layers, **job)
         form = self._derived(*parts)
         # A form can be several times the model's size, so only the latest few are kept.
-        self._frozen_forms = [*self._frozen_forms[-2:], _FrozenForm(form, leaves, job)]
+        self._frozen_forms[:] = [*self._frozen_forms[-2:], _FrozenForm(form, leaves, job)]
         return form
 
     def _derived(self, function: Callable[..., Array], weights: Any) -> "Classifier":

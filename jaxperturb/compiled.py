@@ -1,10 +1,10 @@
 """Compiling programs, and running one on several chunks at once: on threads, or on devices."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -17,21 +17,45 @@ AXIS = "images"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
-@dataclass(frozen=True)
-class _Program:
-    """JAX wraps a cached executable anew for each request. Here those wrappers are equal."""
+class _ProgramCache:
+    """The compiled programs of one architecture.
 
-    executable: Any
-    call: Any = field(compare=False)
+    JAX keeps a program for as long as its jitted function lives, which for ours would be for ever.
+    So each cache has its own jitted copies, and its programs are freed with it.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[Any, Any] = {}
+        self._wrappers: dict[Any, tuple[Callable[..., Any], int]] = {}
+
+    def jitted(self, function: Any, static: dict[str, Any]) -> Any:
+        key = function, *static.items()
+        if key not in self._copies:
+            self._copies[key] = jax.jit(partial(function.__wrapped__, **static))
+        return self._copies[key]
+
+    def first_wrapper(self, compiled: Any) -> tuple[Callable[..., Any], int]:
+        """The compiled function and its memory use. Both are cached, as each costs milliseconds."""
+        executable = compiled.runtime_executable()
+        if executable not in self._wrappers:
+            needed = 0
+            if sizes := compiled.memory_analysis():
+                needed = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
+                needed += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+            self._wrappers[executable] = compiled, needed
+        return self._wrappers[executable]
 
 
-@lru_cache(maxsize=128)
-def _first_wrapper(program: _Program) -> tuple[Callable[..., Any], int]:
-    """And its bytes. A new wrapper's first call, and counting them, each take milliseconds."""
-    if not (sizes := program.call.memory_analysis()):
-        return program.call, 0
-    made = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return program.call, made + sizes.argument_size_in_bytes
+_caches: WeakValueDictionary[Any, _ProgramCache] = WeakValueDictionary()
+# That of the model which ran last. It outlives the model, so that the next of its kind finds it.
+_latest = _ProgramCache()
+
+
+def programs_for(architecture: Hashable) -> object:
+    """Keep the coming programs with this architecture's, while the caller holds the result."""
+    global _latest
+    _latest = _caches.setdefault(architecture, _ProgramCache())
+    return _latest
 
 
 def compile_for(
@@ -41,9 +65,9 @@ def compile_for(
 
     JAX's context managers (precision, default device) hold only in the thread that entered them.
     """
-    device = device_of(args)
-    compiled = function.lower(*args, **static).compile(compiler_options(device, quick=quick))
-    program, needed = _first_wrapper(_Program(compiled.runtime_executable(), compiled))
+    device, programs = device_of(args), _latest
+    lowered = programs.jitted(function, static).lower(*args)
+    program, needed = programs.first_wrapper(lowered.compile(compiler_options(device, quick=quick)))
     check_memory("One step with these settings", needed, device)
     return program
 

@@ -1,11 +1,26 @@
 """Labelled images."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxperturb.checks import check_images
+
+
+def sample_over_classes(classes: Sequence[Hashable], count: int, seed: int) -> np.ndarray:
+    """The sorted rows of a random sample in which each class has its share, to within an image.
+
+    A larger sample with the same seed holds the smaller one.
+    """
+    random, members = np.random.default_rng(seed), dict[Hashable, list[int]]()
+    for row, name in enumerate(classes):
+        members.setdefault(name, []).append(row)
+    # Each class is spread evenly over [0, 1), from a random start. The sample is the lowest places.
+    places = np.empty(len(classes))
+    for rows in members.values():
+        places[random.permutation(rows)] = (np.arange(len(rows)) + random.random()) / len(rows)
+    return np.sort(np.argsort(places)[:count])
 
 
 class Dataset(NamedTuple):
@@ -25,6 +40,14 @@ class Dataset(NamedTuple):
     def loaded(self) -> "Dataset":
         return self._replace(
             images=np.asarray(self.images), labels=np.asarray(self.labels, np.int32)
+        )
+
+    def sample(self, count: int | None, seed: int = 0) -> "Dataset":
+        """At most `count` images, drawn over all classes."""
+        return (
+            self
+            if count is None
+            else self.take(sample_over_classes(self.labels.tolist(), count, seed))
         )
 
     def split(self, count: int) -> tuple["Dataset", "Dataset"]:

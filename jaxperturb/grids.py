@@ -122,7 +122,9 @@ class Grids:
             return last
         # The head reads a class token, which sees the patches last in the final attention.
         before = self._sources(last.node)
-        products = [s for s in self._steps if s.kind == "product" and all(s.inputs) and s.name in before]
+        products = [
+            s for s in self._steps if s.kind == "product" and all(s.inputs) and s.name in before
+        ]
         if not products:
             return last
         feeding = set.intersection(*map(self._sources, products[-1].inputs))

@@ -40,6 +40,11 @@ class Head:
     # Whether `log_odds` has no scale of its own, so that masks must measure one.
     needs_scale: ClassVar[bool] = False
 
+    @property
+    def can_judge(self) -> bool:
+        """Whether a prediction is either right or wrong, so that `agrees` has an answer."""
+        return True
+
     def keywords(self) -> dict[str, Any]:
         """The arguments that give a Classifier this head."""
         return {"task": self.task, **asdict(self)}
@@ -73,7 +78,14 @@ class Head:
 
     def agrees(self, logits: Any, labels: Any) -> Any:
         """Whether the model gives this label."""
-        return self.predict(logits) == labels
+        return self.matches(self.predict(logits), labels)
+
+    def matches(self, predictions: Any, labels: Any) -> Any:
+        return predictions == labels
+
+    def includes(self, label: Any, target: Any) -> bool:
+        """Whether one image's label is, or has among its entries, this target."""
+        return bool(label == target)
 
     def target_of(self, labels: Any) -> Any:
         """The output that stands for a label in an explanation."""
@@ -150,6 +162,10 @@ class Head:
         """One output and its `value`, such as "tabby 61.0%"."""
         return f"{short_name(int(target), names)} {value:.1%}"
 
+    def cell_text(self, cell: Any, names: Names) -> str:
+        """A `cell` in a few words."""
+        return short_name(cell, names)
+
 
 @dataclass(frozen=True)
 class Binary(Head):
@@ -170,6 +186,9 @@ class Binary(Head):
 @dataclass(frozen=True)
 class _SeparateOutputs(Head):
     """Outputs that do not compete. A label has an entry for each."""
+
+    def includes(self, label: Any, target: Any) -> bool:
+        return True
 
     def log_odds(self, logits: Array, target: Array) -> Array:
         return logits[target]
@@ -194,8 +213,11 @@ class Multilabel(_SeparateOutputs):
     def predict(self, logits: Any) -> Any:
         return (logits > 0).astype(np.int32)
 
-    def agrees(self, logits: Any, labels: Any) -> Any:
-        return ((self.predict(logits) == labels) | (labels == EITHER)).all(-1)
+    def matches(self, predictions: Any, labels: Any) -> Any:
+        return ((predictions == labels) | (labels == EITHER)).all(-1)
+
+    def includes(self, label: Any, target: Any) -> bool:
+        return bool(label[target] == 1)
 
     def target_of(self, labels: Any) -> Any:
         return labels.argmax(-1).astype(np.int32)
@@ -229,7 +251,18 @@ class Multilabel(_SeparateOutputs):
         return " ".join(map(str, np.flatnonzero(label == 1))) or "none"
 
     def label_name(self, label: Any, names: Names) -> str:
-        return "; ".join(names[index] for index in np.flatnonzero(label == 1)) if names else ""
+        return (
+            "; ".join(names[index] for index in np.flatnonzero(label == 1).tolist())
+            if names
+            else ""
+        )
+
+    def cell_text(self, cell: Any, names: Names) -> str:
+        return (
+            "no label"
+            if cell == "none"
+            else " + ".join(short_name(int(i), names) for i in cell.split())
+        )
 
     def describe(self, logits: np.ndarray, names: Names) -> str:
         on = [index for index in np.argsort(-logits) if logits[index] > 0]
@@ -267,8 +300,12 @@ class Regression(_SeparateOutputs):
     def predict(self, logits: Any) -> Any:
         return logits
 
-    def agrees(self, logits: Any, labels: Any) -> Any:
-        return (abs(self._errors(logits, labels)) < 1).all(-1)
+    @property
+    def can_judge(self) -> bool:
+        return self.tolerance is not None
+
+    def matches(self, predictions: Any, labels: Any) -> Any:
+        return (abs(self._errors(predictions, labels)) < 1).all(-1)
 
     def target_of(self, labels: Any) -> Any:
         return self.top(labels)
@@ -307,6 +344,9 @@ class Regression(_SeparateOutputs):
 
     def label_name(self, label: Any, names: Names) -> str:
         return ""
+
+    def cell_text(self, cell: Any, names: Names) -> str:
+        return self.describe(np.array(str(cell).split(), float), names)
 
     def describe(self, logits: np.ndarray, names: Names) -> str:
         shown = [f"{value:.4g}" for value in logits[:4]]

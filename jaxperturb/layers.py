@@ -60,5 +60,3 @@ def from_stored(value: Array, layer: Layer, image_size: Sequence[int]) -> Array:
 
 def to_stored(activation: Array, layer: Layer, image_size: Sequence[int]) -> Array:
     return _rearranged(activation, layer, public_axes(layer, image_size), layer.order)
-
-

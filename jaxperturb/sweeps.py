@@ -14,6 +14,7 @@ import numpy as np
 from jaxperturb.attack.apgd import apgd
 from jaxperturb.attack.fool import Fool, fool
 from jaxperturb.attack.pgd import PGD, pgd
+from jaxperturb.attack.robustness import Robustness
 from jaxperturb.batching import Progress, share_of, take_rows
 from jaxperturb.checks import check_count, check_ids, check_images, check_per_image
 from jaxperturb.classifier import Classifier
@@ -47,6 +48,13 @@ class Run:
     def columns(self) -> dict[str, np.ndarray]:
         """Whatever is one number for each image."""
         found = {k: v for k, v in vars(self.result).items() if getattr(v, "ndim", None) == 1}
+        if isinstance(self.result, Robustness):
+            radii = [f"{radius:.6g}" for radius in found.pop("eps")]
+            for name in ("robust", "flipped"):
+                rows = getattr(self.result, name)
+                found |= {
+                    f"{name}_at_{radius}": own for radius, own in zip(radii, rows, strict=True)
+                }
         history = getattr(self.result, "history", {})
         found |= {f"last_{name}": terms[:, -1] for name, terms in history.items() if terms.size}
         return found | {name: getattr(self.scores, name) for name in SCORES if self.scores}
@@ -69,6 +77,13 @@ class Sweep:
                 found = {name: values[image].item() for name, values in columns.items()}
                 rows.append({"image": image, **run.settings, "seed": run.seed, **found})
         return rows
+
+
+def _rows_of(classes: Any, count: int, rows: np.ndarray) -> np.ndarray:
+    """Classes or values, one for all or one for each image; or another head's rows of labels."""
+    if np.ndim(classes) == 2:
+        return np.broadcast_to(classes, (count, np.shape(classes)[1]))[rows]
+    return check_per_image("classes", np.array(classes, object), count)[rows]
 
 
 def _points(
@@ -124,7 +139,8 @@ def sweep(
     together = [name for name in grid if name in per_image and None not in list(grid[name])]
     groups: dict[str, list[int]] = defaultdict(list)
     for index, point in enumerate(points):
-        groups[repr([v for name, v in point.items() if name not in together])].append(index)
+        apart = [value for name, value in point.items() if name not in together]
+        groups[repr(apart if together else index)].append(index)
 
     runs: dict[tuple[int, int], Run] = {}
     for members, (place, seed) in product(groups.values(), enumerate(seeds)):
@@ -137,18 +153,17 @@ def sweep(
                 settings[name] = check_per_image(name, value, count)[rows]
             elif name == "mask_init" and np.shape(value)[:-2] == (count,):
                 settings[name] = np.asarray(value)[rows]
-        given = (
-            []
-            if classes is None
-            else [check_per_image("classes", np.array(classes, object), count)[rows]]
-        )
+        given = [] if classes is None else [_rows_of(classes, count, rows)]
         told = progress and share_of(progress, len(runs), len(members), calls)
         found = method(
             model, pixels[rows], *given, key=seed, ids=ids[rows], progress=told, **settings
         )
         found = jax.device_get(found)
         for number, index in enumerate(members):
-            own = take_rows(found, slice(number * count, (number + 1) * count))
+            # A result of its own is left whole: not all its arrays need lead with the images.
+            own = (
+                take_rows(found, slice(number * count, (number + 1) * count)) if together else found
+            )
             scores = jax.device_get(score(model, pixels, own, key=seed, ids=ids)) if score else None
             runs[index, place] = Run(points[index], seed, own, scores)
     return Sweep(pixels, [runs[place] for place in sorted(runs)])

@@ -166,7 +166,9 @@ def load_weights(
                 f"For the others, give weights_key= (--weights-key) {other[:-1]}."
             )
     # A wrapper's own tensors, such as a normalisation, may matter. An optimiser's do not.
-    beside = [n for n in tensors if not n.startswith(tuple(prefixes)) and not _BOOKKEEPING.search(n)]
+    beside = [
+        n for n in tensors if not n.startswith(tuple(prefixes)) and not _BOOKKEEPING.search(n)
+    ]
     if beside:
         notes.append(f"{path} also holds {some(beside)}, which the network does not use.")
     return notes

@@ -40,7 +40,9 @@ def _logits(b: Builder, scores: object, task: TaskName | None) -> tuple[str, Tas
     # The head applies these itself, and twice would flatten the probabilities.
     if node and node.op in ("softmax", "sigmoid") and task != "regression":
         if node.op == "softmax" and task == "multilabel":
-            raise ConversionError("The module ends in a softmax, so its labels are not independent.")
+            raise ConversionError(
+                "The module ends in a softmax, so its labels are not independent."
+            )
         source = str(node.inputs[0])
         if node.op == "sigmoid" and outputs > 1:
             task = task or "multilabel"

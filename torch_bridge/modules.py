@@ -109,4 +109,8 @@ class Logits(Scores):
             return scores
         if watch.last and torch.equal(watch.last[1].flatten(), scores.flatten()):
             scores = watch.last[0].reshape(scores.shape)
-        return nn.functional.pad(scores, (1, 0)) if scores.shape[1] == 1 and self.task != "multilabel" else scores
+        return (
+            nn.functional.pad(scores, (1, 0))
+            if scores.shape[1] == 1 and self.task != "multilabel"
+            else scores
+        )

@@ -1,7 +1,7 @@
 """Tracing a module's own gradient: the `backward` of its Functions, and its `no_grad` regions.
 
 `torch.export` keeps neither. So while it traces, each Function's `forward` also runs its
-`backward`, on a stand-in for the gradient, and two operators of ours mark where that begins and ends.
+`backward`, on a stand-in for the gradient, and two operators mark where that begins and ends.
 """
 
 from collections.abc import Iterable, Iterator
@@ -94,7 +94,9 @@ def _with_backward(function: Any) -> Any:
             arriving = GRADIENT_OF(y)
             # A copy, since `backward` may change its argument in place.
             given = *zeros[:place], arriving.clone(), *zeros[place + 1 :]
-            for x, leaving in zip(inputs, _as_tuple(function.backward(context, *given)), strict=False):
+            for x, leaving in zip(
+                inputs, _as_tuple(function.backward(context, *given)), strict=False
+            ):
                 if _is_float(x) and leaving is not None:
                     y = CUSTOM_BACKWARD(y, x, arriving, leaving)
             outputs[place] = y

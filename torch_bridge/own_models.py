@@ -18,7 +18,7 @@ _USUAL_SHAPE = (224, 224, 3)
 
 
 def _from_python_file(path: Path, name: str) -> Any:
-    """As when the file is run, it can import the files beside it. Its `__main__` part is not run."""
+    """The file can import those beside it, as a script can. Its `__main__` part is not run."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     spec: Any = spec_from_file_location(f"jaxperturb_model_{path.stem}", path)
@@ -32,18 +32,21 @@ def _from_python_file(path: Path, name: str) -> Any:
 
 
 def from_function(request: Request) -> Source:
-    """ "package.module:name" or "file.py:name", of a module, its class, or a function that builds it."""
+    """From package.module:name or file.py:name: a module, its class, or a function for it."""
     where, _, name = request.name.rpartition(":")
     try:
         is_file = where.endswith(".py")
-        build = _from_python_file(Path(where), name) if is_file else pkgutil.resolve_name(request.name)
+        build = (
+            _from_python_file(Path(where), name) if is_file else pkgutil.resolve_name(request.name)
+        )
     except (ImportError, AttributeError) as error:
         raise ValueError(f"Cannot import {request.name}: {error}") from error
     try:
         module = build if isinstance(build, nn.Module) else build()
     except TypeError as error:
         raise ValueError(
-            f"Cannot call {request.name} without arguments ({error}). Name a function that builds it."
+            f"Cannot call {request.name} without arguments ({error}). Name a function that builds "
+            "it."
         ) from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"{request.name} gives {type(module).__name__}, not a torch.nn.Module.")

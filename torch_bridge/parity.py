@@ -22,7 +22,14 @@ from jaxperturb.layers import public_axes, public_shape
 from torch_bridge.modules import Logits, evaluating, pixels_for
 from torch_bridge.precision import full_float32
 from torch_bridge.reference import Normalized
-from torch_bridge.report import LOOSEST_GRADIENT_TOLERANCE, Check, image_errors, largest_error, table, typical_error
+from torch_bridge.report import (
+    LOOSEST_GRADIENT_TOLERANCE,
+    Check,
+    image_errors,
+    largest_error,
+    table,
+    typical_error,
+)
 
 TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
@@ -236,7 +243,9 @@ def compare(
         expected = _torch_pass(theirs, pixels)
         tremble = _TREMBLE * np.random.default_rng(1).standard_normal(pixels.shape, np.float32)
         rounding = image_errors(_torch_pass(theirs, pixels + tremble).gradient, expected.gradient)
-        tolerance = float(np.clip(2 * max(rounding), GRADIENT_TOLERANCE, LOOSEST_GRADIENT_TOLERANCE))
+        tolerance = float(
+            np.clip(2 * max(rounding), GRADIENT_TOLERANCE, LOOSEST_GRADIENT_TOLERANCE)
+        )
 
         # One image at a time, so that the layers of only one are ever kept.
         first_pass = _jax_pass(model, first, layers)

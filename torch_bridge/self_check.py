@@ -75,7 +75,7 @@ class _Pass:
 
 
 def _random_states() -> tuple:
-    return random.getstate(), np.random.get_state()[1:3], torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager
@@ -234,7 +234,9 @@ class SelfCheck:
                     "outside PyTorch? A trace would freeze that."
                 )
         errors = [
-            image_errors(0 * own.gradient if ours.gradient is None else ours.gradient, own.gradient)[0]
+            image_errors(
+                0 * own.gradient if ours.gradient is None else ours.gradient, own.gradient
+            )[0]
             for own, ours in zip(self._passes, traced, strict=False)
             if own.gradient is not None
         ]

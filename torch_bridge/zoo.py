@@ -1,11 +1,12 @@
 """Networks by name from timm, torchvision and Hugging Face, with what their weights expect."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from jaxperturb import Classifier, Preprocessing
 from jaxperturb.heads import TaskName
 from torch_bridge.conversion import convert
 from torch_bridge.pipelines import colour_transform, matching_fit
+
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,11 @@ class Source:
 
     def classifier(self) -> Classifier:
         return convert(
-            **{name: value for name, value in vars(self).items() if name not in ("repository", "notes")}
+            **{
+                name: value
+                for name, value in vars(self).items()
+                if name not in ("repository", "notes")
+            }
         )
 
 
@@ -70,6 +77,13 @@ def _downloading(name: str, origin: str) -> Iterator[None]:
         ) from error
 
 
+def _cached_first(load: Callable[[], Loaded]) -> Loaded:
+    """Ask the hub only for what has not been downloaded, so that the rest needs no network."""
+    with suppress(Exception), patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return load()
+    return load()
+
+
 def _unknown(library: str, name: str, known: Sequence[str]) -> ValueError:
     near = get_close_matches(name, known)
     return ValueError(
@@ -87,7 +101,7 @@ def _for_channels(values: Sequence[float], channels: int) -> Sequence[float]:
 
 
 def _with_channels(module: nn.Module, channels: int) -> None:
-    """Give the first convolution that many inputs, as users do before they train on other images."""
+    """Give the first convolution that many inputs, as users do to train on other images."""
     from timm.models import adapt_input_conv
 
     first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
@@ -115,7 +129,9 @@ def from_timm(request: Request) -> Source:
     if len(request.shape) == 3:
         options["in_chans"] = request.shape[2]
     with _downloading(name, "huggingface.co") if request.pretrained else nullcontext():
-        module = timm.create_model(name, pretrained=request.pretrained, **options)
+        module = _cached_first(
+            lambda: timm.create_model(name, pretrained=request.pretrained, **options)
+        )
 
     config: Any = module.pretrained_cfg
     channels, height, width = config["input_size"]
@@ -176,7 +192,9 @@ def _declared_fit(settings: dict[str, Any]) -> Preprocessing:
     interpolation: Any = Image.Resampling(int(settings.get("resample", 2))).name.lower()
     if side := size.get("shortest_edge"):
         return Preprocessing((side, side), "crop", interpolation, "down")
-    return Preprocessing((size.get("height", 1), size.get("width", 1)), "squash", interpolation, "down")
+    return Preprocessing(
+        (size.get("height", 1), size.get("width", 1)), "squash", interpolation, "down"
+    )
 
 
 def _reversed_channels(module: nn.Module, inputs: tuple) -> tuple:
@@ -199,7 +217,9 @@ def _read_processor(processor: Any, module: nn.Module) -> Source:
     channels, height, width = pipeline(Image.new("RGB", (64, 64))).shape
     shape, order = (height, width, channels), slice(None, None, -1 if is_reversed else 1)
     declared_fit, fraction = _declared_fit(settings), settings.get("crop_pct")
-    fit = matching_fit(lambda p: pipeline(p).numpy()[order], shape, mean, std, declared_fit, fraction)
+    fit = matching_fit(
+        lambda p: pipeline(p).numpy()[order], shape, mean, std, declared_fit, fraction
+    )
     return Source(module, shape, np.ravel(mean).tolist(), np.ravel(std).tolist(), preprocessing=fit)
 
 
@@ -216,7 +236,8 @@ def from_hugging_face(request: Request) -> Source:
     name = request.name
     trust: dict[str, Any] = {"trust_remote_code": request.trust_code}
     loader = transformers.AutoModelForImageClassification
-    with _downloading(name, "huggingface.co"):
+
+    def fetch() -> tuple[Any, Any, Any, Any]:
         processor = transformers.AutoImageProcessor.from_pretrained(name, **trust)
         config = transformers.AutoConfig.from_pretrained(name, **trust)
         if request.pretrained:
@@ -226,6 +247,10 @@ def from_hugging_face(request: Request) -> Source:
             if len(request.shape) == 3:
                 config.num_channels = request.shape[2]
             module, report = loader.from_config(config, **trust), {"missing_keys": ()}
+        return processor, config, module, report
+
+    with _downloading(name, "huggingface.co"):
+        processor, config, module, report = _cached_first(fetch)
     if report["missing_keys"]:
         raise ValueError(
             f"{name} is no trained classifier: it lacks {min(report['missing_keys'])}."

@@ -97,7 +97,11 @@ def joined(parts: Sequence[Robustness]) -> Robustness:
 
 
 def _attempts(
-    attack: str | Sequence[str], restarts: int, model: Classifier, shape: Sequence[int], **given: Any
+    attack: str | Sequence[str],
+    restarts: int,
+    model: Classifier,
+    shape: Sequence[int],
+    **given: Any,
 ) -> list[AttackMethod]:
     names = [attack] if isinstance(attack, str) else list(attack)
     for name in names or [""]:

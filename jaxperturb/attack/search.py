@@ -280,11 +280,7 @@ def _traced_attack(
         return jax.tree.map(jax.vmap(jnp.where), Found(*[wanted] * len(found)), merged, found), None
 
     found = Found.nothing(tasks, jnp)
-    found = found._replace(
-        score=jnp.where(
-            _already_won(attempts[0], tasks), np.inf, found.score
-        )
-    )
+    found = found._replace(score=jnp.where(_already_won(attempts[0], tasks), np.inf, found.score))
     stacked = jax.tree.map(lambda *values: jnp.stack(values), *attempts)
     return lax.scan(attempt, found, (jnp.arange(len(attempts)), stacked))[0]
 

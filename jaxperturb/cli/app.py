@@ -9,6 +9,7 @@ import typer
 
 from jaxperturb.cli.attack import attack
 from jaxperturb.cli.cache import cache_programs
+from jaxperturb.cli.convert import convert
 from jaxperturb.cli.defend import defend
 from jaxperturb.cli.demo import demo
 from jaxperturb.cli.evaluate import evaluate
@@ -25,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, explain, attack, evaluate, patch, defend, sweep, validate):
+for _command in (demo, explain, attack, evaluate, patch, defend, sweep, convert, validate):
     app.command()(reporting_errors(_command))
 app.command(cls=TrainCommand)(reporting_errors(train))
 

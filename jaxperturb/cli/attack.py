@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxperturb.cli import options as shared
+from jaxperturb.cli.data_options import DataOptions
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 
@@ -15,26 +16,21 @@ MethodChoice = StrEnum("MethodChoice", {name: name for name in METHODS})  # type
 _DEFAULT_METHOD = MethodChoice("pgd")
 
 
-@shared.with_groups(run=RunOptions, source=ModelOptions)
+@shared.with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
 def attack(
+    data: DataOptions,
     run: RunOptions,
     source: ModelOptions,
-    inputs: shared.Inputs,
     method: Annotated[MethodChoice, typer.Option(help="fool needs a target.")] = _DEFAULT_METHOD,
     eps: Annotated[
         str | None, typer.Option(help="The radius, with pixels from 0 to 1. By default 8/255.")
     ] = None,
-    target: Annotated[str | None, typer.Option(help="A class index or name to aim at.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="A class index or name, or a regression's value, to aim at.")
+    ] = None,
     random_target: Annotated[
         bool, typer.Option("--random-target", help="Aim each image at a random other class.")
     ] = False,
-    labels: Annotated[
-        str | None,
-        typer.Option(
-            help="The classes to leave: a table, or 'folders'. By default the predictions."
-        ),
-    ] = None,
-    label_column: shared.LabelColumn = None,
     seed: shared.Seed = 0,
     norm: shared.Norm = None,
     steps: shared.Steps = None,
@@ -73,8 +69,6 @@ def attack(
     }
     known = inspect.signature(ATTACKERS[method.value]).parameters
     shared.refuse_foreign_settings(method.value, given, known)
-    given |= {"target": shared.class_argument(target), "random_target": random_target}
-    files = FolderRun(inputs, run, source)
-    model = source.load()
-    files.label(model, labels, label_column)
-    files.execute(AttackJob(model, method.value, seed, floats=floats, **given))
+    files = FolderRun(data, run, source, seed)
+    given |= {"target": files.target(target, is_label=True), "random_target": random_target}
+    files.execute(AttackJob(files.model, method.value, seed, floats=floats, **given))

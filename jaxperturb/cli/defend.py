@@ -1,20 +1,22 @@
 """`jaxperturb defend`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jaxperturb.cli import options as shared
+from jaxperturb.cli.data_options import DataOptions
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 
 
-@shared.with_groups(run=RunOptions, source=ModelOptions)
+@shared.with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
 def defend(
+    data: DataOptions,
     run: RunOptions,
     source: ModelOptions,
-    inputs: shared.Inputs,
     inpainter: Annotated[
         Path | None,
         typer.Option(help="DeepFill's or LaMa's files. By default a fill without weights."),
@@ -27,22 +29,17 @@ def defend(
         bool | None, typer.Option(help="Count a box only if filling it changes the class.")
     ] = None,
     layer: Annotated[str | None, typer.Option(help="Grad-CAM's layer, such as layer4.")] = None,
-    labels: Annotated[
-        str | None, typer.Option(help="To report accuracy: a table, or 'folders'.")
-    ] = None,
-    label_column: shared.LabelColumn = None,
     seed: shared.Seed = 0,
 ) -> None:
     """Find an adversarial patch in each image, paint it out, and classify again."""
     from jaxperturb.cli.folder_run import FolderRun
     from jaxperturb.io.defend_job import DefendJob
+    from jaxperturb.io.sources import OWN_LABELS
 
     given: dict[str, Any] = {"threshold": threshold, "confirm": confirm, "layer": layer}
-    files = FolderRun(inputs, run, source)
-    model = source.load()
-    files.label(model, labels, label_column)
+    files = FolderRun(replace(data, labels=data.labels or OWN_LABELS), run, source, seed)
     if inpainter:
         from torch_bridge import load_inpainter
 
         given["inpainter"] = load_inpainter(inpainter, trust_code=source.trust_code)
-    files.execute(DefendJob(model, seed, preset=preset, **given))
+    files.execute(DefendJob(files.model, seed, preset=preset, **given))

@@ -2,6 +2,7 @@
 
 import typer
 
+from jaxperturb.cli.data_options import DataOptions
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import Out, Overwrite, RunOptions
 
@@ -12,13 +13,9 @@ def demo(out: Out = None, overwrite: Overwrite = False) -> None:
     from jaxperturb.io.explain_job import ExplainJob
     from jaxperturb.io.images import sample_photograph
 
-    source = ModelOptions()
-    runs = {
-        method: FolderRun(
-            [sample_photograph()], RunOptions(out and out / method, overwrite), source
-        )
-        for method in ("meaningful", "pixel-mask")
-    }
-    model = source.load()
-    for folder in [run.execute(ExplainJob(model, method)) for method, run in runs.items()]:
+    source, data, folders = ModelOptions(), DataOptions([sample_photograph()]), []
+    for method in ("meaningful", "pixel-mask"):
+        files = FolderRun(data, RunOptions(out and out / method, overwrite), source)
+        folders.append(files.execute(ExplainJob(files.model, method)))
+    for folder in folders:
         typer.echo(f"Look at {next(folder.glob('pictures/*/figure.png'))}")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxperturb.cli import options as shared
+from jaxperturb.cli.data_options import DataOptions
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 
@@ -26,26 +27,28 @@ def _mask_init(text: str) -> Any:
     if text.lower().endswith(".npy"):
         import numpy as np
 
-        return np.load(text, allow_pickle=False)
+        try:
+            return np.load(text, allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise ValueError(f"Cannot read {text}: {error}") from error
     try:
         return float(text)
     except ValueError:
         return text
 
 
-@shared.with_groups(run=RunOptions, source=ModelOptions)
+@shared.with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
 def explain(
+    data: DataOptions,
     run: RunOptions,
     source: ModelOptions,
-    inputs: shared.Inputs,
     method: Annotated[MethodChoice, typer.Option(help="How to explain.")] = _DEFAULT_METHOD,
     target: Annotated[
-        str | None, typer.Option(help="A class index or name. By default the prediction.")
+        str | None,
+        typer.Option(
+            help="A class index or name. By default the image's label, or else the prediction."
+        ),
     ] = None,
-    labels: Annotated[
-        str | None, typer.Option(help="Explain each image's own class: a table, or 'folders'.")
-    ] = None,
-    label_column: shared.LabelColumn = None,
     preset: Annotated[
         str, typer.Option(help="default or published; also quick, fine or authors.")
     ] = "default",
@@ -98,15 +101,13 @@ def explain(
     names = {name: set(own.presets((224, 224))["default"]) for name, own in EXPLAINERS.items()}
     given = {name: arguments[name] for name in sorted(set().union(*names.values()))}
     shared.refuse_foreign_settings(method.value, given, names[method.value])
-    if target is not None and labels:
-        raise ValueError("Give only one of --target and --labels.")
     if area is not None:
         areas = shared.parse_numbers("area", area, float, "0.05,0.2")
         given["area"] = areas[0] if len(areas) == 1 else areas
     if mask_init is not None:
         given["mask_init"] = _mask_init(mask_init)
-    files = FolderRun(inputs, run, source)
-    given |= {"boxes": files.boxes(boxes), "target": shared.class_argument(target)}
-    model = source.load()
-    files.label(model, labels, label_column)
-    files.execute(ExplainJob(model, method.value, seed, preset=preset, scores=scores, **given))
+    files = FolderRun(data, run, source, seed)
+    given |= {"boxes": files.boxes(boxes), "target": files.target(target)}
+    files.execute(
+        ExplainJob(files.model, method.value, seed, preset=preset, scores=scores, **given)
+    )

@@ -1,14 +1,14 @@
 """Converted models on disk, so that a repeated command does not import PyTorch.
 
 An entry's name is a digest of all that decides it: the request, the contents of the user's files,
-the code that builds and converts the network, and the hub's commit. So none can be stale.
+the code that builds and converts the network, and the downloaded commit. So none can be stale.
 """
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,8 +19,8 @@ from safetensors import SafetensorError
 
 from jaxperturb.classifier import Classifier
 from jaxperturb.cli.cache import cache_folder
-from jaxperturb.io.files import replacing
-from jaxperturb.io.fingerprints import fingerprint
+from jaxperturb.io.files import write_json
+from jaxperturb.io.fingerprints import file_checksum, fingerprint
 from jaxperturb.io.models import load_model, save_model
 
 MODEL_BYTES = 8 * 2**30
@@ -52,24 +52,16 @@ def _request(name: str, keywords: Mapping[str, Any]) -> str | None:
     return fingerprint(name, keywords, *files, version("torch"), *map(_code, packages))
 
 
-def _hub_file(repository: str) -> tuple[str, str]:
-    """One that has been downloaded. Its path tells the commit, which stands for all the files."""
+def _commit(repository: str | None) -> str | None:
+    """That of the files which have been downloaded. The hub itself is not asked."""
+    if repository is None:
+        return None
     from huggingface_hub import try_to_load_from_cache
 
     for name in ("config.json", "model.safetensors", "pytorch_model.bin"):
-        if isinstance(try_to_load_from_cache(repository, name), str):
-            return repository, name
-    raise FileNotFoundError(repository)
-
-
-def _entry(note: Path, hub_file: tuple[str, str] | None, *, ask: bool) -> Path:
-    commit = ""
-    if hub_file:
-        from huggingface_hub import hf_hub_download
-
-        # As in timm, this asks the hub for its newest commit, or if offline takes the last one.
-        commit = Path(hf_hub_download(*hub_file, local_files_only=not ask)).parent.name
-    return note.with_name(f"{note.stem}-{commit}.safetensors")
+        if isinstance(file := try_to_load_from_cache(repository, name), str):
+            return Path(file).parent.name
+    return None
 
 
 def _make_room(folder: Path) -> None:
@@ -80,25 +72,40 @@ def _make_room(folder: Path) -> None:
             entry.unlink()
 
 
-def load_converted(name: str, keywords: Mapping[str, Any], trust_code: bool) -> Classifier:
-    """`torch_bridge.load`, through the cache. A file that runs code may depend on any other."""
+def _from_cache(note_file: Path) -> tuple[Classifier, Sequence[str]] | None:
+    """None for an entry that is missing, damaged or out of date."""
+    entry = note_file.with_suffix(".safetensors")
+    with suppress(OSError, ValueError, LookupError):
+        note = json.loads(note_file.read_bytes())
+        is_current = _commit(note["repository"]) in (note["commit"], None)
+        if is_current and file_checksum(entry) == note["checksum"]:
+            os.utime(entry)
+            return load_model(entry), note["notes"]
+    return None
+
+
+def load_converted(
+    name: str, keywords: Mapping[str, Any], trust_code: bool
+) -> tuple[Classifier, Sequence[str]]:
+    """`torch_bridge.load` through the cache, and the notes on it.
+
+    A file that runs code may depend on any other, so it is never cached.
+    """
     folder = None if trust_code else cache_folder("models")
     request = folder and _request(name, keywords)
-    note = folder / f"{request}.json" if folder and request else None
-    if note:
-        with suppress(OSError, ValueError):  # a missing or damaged entry is made anew
-            entry = _entry(note, json.loads(note.read_bytes()), ask=True)
-            os.utime(entry)
-            return load_model(entry)
+    note_file = folder / f"{request}.json" if folder and request else None
+    if note_file and (cached := _from_cache(note_file)):
+        return cached
     import torch_bridge
 
     source = torch_bridge.load_source(name, trust_code=trust_code, **keywords)
     model = source.classifier()
-    if note:
+    if note_file:
         with suppress(OSError, ValueError, SafetensorError):  # such as a full disk
-            hub_file = _hub_file(source.repository) if source.repository else None
-            save_model(model, _entry(note, hub_file, ask=False))
-            with replacing(note) as path:
-                path.write_text(json.dumps(hub_file))
-            _make_room(note.parent)
-    return model
+            save_model(model, entry := note_file.with_suffix(".safetensors"))
+            origin = {"repository": source.repository, "commit": _commit(source.repository)}
+            write_json(
+                note_file, origin | {"checksum": file_checksum(entry), "notes": source.notes}
+            )
+            _make_room(note_file.parent)
+    return model, source.notes

@@ -1,6 +1,7 @@
 """The options that choose a model, shared by every command that takes one."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,7 +39,8 @@ class ModelOptions:
     mean: Annotated[str | None, _option("The normalisation, such as 0.485,0.456,0.406.")] = None
     std: Annotated[str | None, _option("The normalisation, such as 0.229,0.224,0.225.")] = None
     output: Annotated[
-        str | None, _option("The index or key of the scores, if the network returns several things.")
+        str | None,
+        _option("The index or key of the scores, if the network returns several things."),
     ] = None
     task: Annotated[
         str | None, _option("What the outputs are: softmax, binary, multilabel or regression.")
@@ -62,9 +64,14 @@ class ModelOptions:
             name: getattr(self, name)
             for name in ("weights", "weights_key", "classes", "task", "tolerance")
         }
-        given["output"] = int(self.output) if self.output and self.output.isdecimal() else self.output
+        given["output"] = (
+            int(self.output) if self.output and self.output.isdecimal() else self.output
+        )
         if self.class_names:
-            lines = self.class_names.read_text(encoding="utf-8-sig").splitlines()
+            try:
+                lines = self.class_names.read_text(encoding="utf-8-sig").splitlines()
+            except UnicodeDecodeError:
+                raise ValueError(f"{self.class_names} is not UTF-8 text.") from None
             given["class_names"] = [line.strip() for line in lines if line.strip()]
         if self.input_shape:
             given["input_shape"] = parse_shape(self.input_shape)
@@ -73,9 +80,10 @@ class ModelOptions:
         return {name: value for name, value in given.items() if value is not None}
 
     def load(self) -> "Classifier":
-        return self._load().with_bfloat16() if self.bfloat16 else self._load()
+        return self._converted.with_bfloat16() if self.bfloat16 else self._converted
 
-    def _load(self) -> "Classifier":
+    @cached_property
+    def _converted(self) -> "Classifier":
         from jaxperturb.cli.model_cache import load_converted
         from jaxperturb.io.models import is_saved_model, load_with_options
 

@@ -10,8 +10,6 @@ import typer
 
 Command = Callable[..., None]
 
-Inputs = Annotated[list[Path], typer.Argument(help="Image files, or folders to search.")]
-LabelColumn = Annotated[str | None, typer.Option(help="The heading of the table's label column.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds all noise.")]
 Norm = Annotated[str | None, typer.Option(help="linf (the default) or l2.")]
 Steps = Annotated[int | None, typer.Option(help="Updates in each attempt: 40 for PGD, else 100.")]
@@ -49,15 +47,23 @@ def with_groups(**groups: type) -> Callable[[Command], Command]:
     return decorate
 
 
+class _Typed(float):
+    """A number that remembers how it was written, so that summaries can repeat that."""
+
+    text: str
+
+
 def fraction(option: str, text: str) -> float:
     """A number such as 0.03, or a quotient such as 8/255."""
     top, slash, bottom = text.partition("/")
     try:
-        return float(top) / float(bottom if slash else 1)
+        number = _Typed(float(top) / float(bottom if slash else 1))
     except (ValueError, ZeroDivisionError):
         raise ValueError(
             f"--{option} takes a number such as 0.03 or 8/255, not {text!r}."
         ) from None
+    number.text = text.strip()
+    return number
 
 
 def fractions(option: str, texts: Sequence[str]) -> list[float]:
@@ -74,11 +80,6 @@ def parse_numbers(option: str, text: str, kind: type, example: str) -> list[Any]
 def parse_shape(text: str) -> list[int]:
     sizes = parse_numbers("input-shape", text, int, "224 or 320x224")
     return sizes * 2 if len(sizes) == 1 else sizes
-
-
-def class_argument(text: str | None) -> int | str | None:
-    """A class as typed: an index if it is a whole number, otherwise a name."""
-    return int(text) if text and text.strip().removeprefix("-").isdecimal() else text
 
 
 def refuse_foreign_settings(method: str, given: Mapping[str, Any], known: Container[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxperturb.cli import options as shared
+from jaxperturb.cli.data_options import DataOptions
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 
@@ -14,11 +15,11 @@ def _training(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Training")
 
 
-@shared.with_groups(run=RunOptions, source=ModelOptions)
+@shared.with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
 def patch(
+    data: DataOptions,
     run: RunOptions,
     source: ModelOptions,
-    inputs: shared.Inputs,
     target: Annotated[str | None, typer.Option(help="A class index or name to aim at.")] = None,
     saved: Annotated[
         Path | None, typer.Option("--patch", help="Try this PNG, instead of training one.")
@@ -62,10 +63,8 @@ def patch(
         "max_angle": max_angle,
         "scales": shared.parse_numbers("scales", scales, float, "0.8,1.2"),
     }
-    files = FolderRun(inputs, run, source)
+    files = FolderRun(data, run, source, seed)
     examples = training_inputs(files.inputs, train_images, seed) if trains_one else ()
-    model = defended(source.load()) if against_defence else source.load()
-    goal = shared.class_argument(target)
-    job = PatchJob(model, seed, goal, placing, given, saved, examples, files.fit)
-    job.settings["defended"] = against_defence
-    files.execute(job)
+    model = defended(files.model) if against_defence else files.model
+    goal = files.target(target, is_label=True)
+    files.execute(PatchJob(model, seed, goal, placing, given, saved, examples, against_defence))

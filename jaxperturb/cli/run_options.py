@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxperturb.cli import cluster
-from jaxperturb.io.run_folder import DEFAULT_FIGURES
+from jaxperturb.io.layout import DEFAULT_FIGURES
 
 
 class FitChoice(StrEnum):
@@ -25,7 +25,10 @@ Out = Annotated[
     Path | None,
     _option("The run folder. By default one in runs/ that the same command finds again."),
 ]
-Overwrite = Annotated[bool, _option("Start anew, whatever run the folder holds.", "--overwrite")]
+Overwrite = Annotated[
+    bool,
+    _option("Start anew. The folder's run is replaced once the new one is whole.", "--overwrite"),
+]
 Place = Annotated[str | None, _option(cluster.HELP)]
 
 

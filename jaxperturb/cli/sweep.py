@@ -11,6 +11,7 @@ import typer
 
 from jaxperturb.cli import attack, explain
 from jaxperturb.cli import options as shared
+from jaxperturb.cli.data_options import DataOptions
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 
@@ -32,26 +33,24 @@ def _parse_settings(texts: Sequence[str]) -> dict[str, list[Any]]:
         name, _, values = (part.strip() for part in text.partition("="))
         if not values:
             raise ValueError(f"--set takes NAME=VALUE or NAME=VALUE,VALUE,..., not {text!r}.")
-        parsed = [_value(value.strip()) for value in values.split(",")]
+        parsed = [value.strip() for value in values.split(",")]
+        if name != "layer":  # whose names may look like numbers
+            parsed = list(map(_value, parsed))
         found.setdefault(name.replace("-", "_"), []).extend(parsed)
     return found
 
 
-@shared.with_groups(run=RunOptions, source=ModelOptions)
+@shared.with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
 def sweep(
+    data: DataOptions,
     run: RunOptions,
     source: ModelOptions,
-    inputs: shared.Inputs,
     method: Annotated[MethodChoice, typer.Option(help="An explainer, an attack, or defend.")],
     settings: Annotated[
         list[str], typer.Option("--set", help="Such as l1=1,2,4 or eps=1/255,2/255. Repeat it.")
     ],
     seeds: Annotated[int, typer.Option(min=1, help="Run with this many seeds, from 0.")] = 1,
     target: Annotated[str | None, typer.Option(help="A class to explain, or to aim at.")] = None,
-    labels: Annotated[
-        str | None, typer.Option(help="Classes to explain, or to leave: a table, or 'folders'.")
-    ] = None,
-    label_column: shared.LabelColumn = None,
     scores: shared.WithScores = False,
     boxes: shared.Boxes = None,
 ) -> None:
@@ -62,17 +61,14 @@ def sweep(
     given, parameters = _parse_settings(settings), inspect.signature(SWEPT[method]).parameters
     known = {name for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY} - _NOT_SETTINGS
     shared.refuse_foreign_settings(method.value, given, known)
-    if target is not None and labels:
-        raise ValueError("Give only one of --target and --labels.")
     if method == "fool" and target is None:
         raise ValueError("--method fool needs --target.")
     if method == "defend":
-        shared.refuse_foreign_settings(method.value, {"target": target, "labels": labels}, ())
+        shared.refuse_foreign_settings(method.value, {"target": target}, ())
     if (scores or boxes) and method.value not in explain.METHODS:
         raise ValueError("--scores and --boxes are for explanations.")
-    files = FolderRun(inputs, run, source)
-    objects = files.boxes(boxes)
-    model = source.load()
-    files.label(model, labels, label_column)
-    goal = shared.class_argument(target)
-    files.execute(SweepJob(model, method.value, given, seeds, goal, scores, objects))
+    files = FolderRun(data, run, source)
+    goal = files.target(target, is_label=method.value in attack.METHODS)
+    files.execute(
+        SweepJob(files.model, method.value, given, seeds, goal, scores, files.boxes(boxes))
+    )

@@ -1,6 +1,7 @@
 """`jaxperturb train`, with the flags of the Gabor paper's script."""
 
 import os
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from jaxperturb.cli.cluster import HELP, Cluster
+from jaxperturb.cli.data_options import LabelColumn, Limit, PixelRange, parse_pixel_range
 from jaxperturb.cli.options import fraction, fractions, parse_shape
 
 
@@ -68,7 +70,10 @@ def train(
     evaluate: Annotated[
         bool, typer.Option("--evaluate", "-e", help="Only score --resume on the test set.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run.")] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Replace an earlier run, after one epoch of this one."),
+    ] = False,
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Open a checkpoint that can run code.")
     ] = False,
@@ -78,12 +83,19 @@ def train(
     dataset: Annotated[
         str | None,
         _data(
-            "cifar100 (default), cifar10, mnist, SVHN, imagenet, an .npz or class folders.",
+            "cifar100 (default), cifar10, mnist, SVHN, imagenet, an .npz, a table or class "
+            "folders.",
             "--dataset",
             "-d",
         ),
     ] = None,
     data: Annotated[str | None, _data("Where the named data set is, or is to go.")] = None,
+    labels: Annotated[
+        str | None, _data("For a folder of images: a table of files and classes.")
+    ] = None,
+    label_column: LabelColumn = None,
+    limit: Limit = None,
+    pixel_range: PixelRange = None,
     input_shape: Annotated[str | None, _data("For folders: such as 64 or 28x28x1 (HxWxC).")] = None,
     augment: Annotated[
         str | None, _data("none, crop or crop-flip. By default by data set.")
@@ -126,42 +138,56 @@ def train(
     adversarial_eps: Annotated[str | None, _recipe("Their radius (8/255).", "--adv-eps")] = None,
     adversarial_steps: Annotated[int | None, _recipe("Their steps (20).", "--adv-steps")] = None,
     attack: Annotated[Protocol | None, _table("By default auto. paper is PGD-200 × 10.")] = None,
-    attack_images: Annotated[int | None, _table("Only the first test images.", min=1)] = None,
+    attack_images: Annotated[
+        int | None, _table("A seeded sample of the test images.", min=1)
+    ] = None,
     eps: Annotated[list[str] | None, _table("The radii. By default the paper's.")] = None,
 ) -> None:
     """Train a network with or without Gabor layers, and attack the best epoch's model."""
     arguments = dict(locals())
     from jaxperturb.attack.search import check_eps
     from jaxperturb.cli.train_data import known_name
+    from jaxperturb.io.locks import claimed
     from jaxperturb.io.train_folder import TrainFolder
 
     place = Cluster.parse(cluster)
     if evaluate and not resume:
         raise ValueError("--evaluate needs the checkpoint, as --resume.")
     path = checkpoint or (resume.parent if resume else Path("checkpoint"))
-    folder = None if evaluate or place.rank else TrainFolder(path, resume, overwrite=overwrite)
     # Paths are stored whole, so that a run can be resumed from anywhere.
     parsed = {
         "dataset": dataset and (dataset if known_name(dataset) else os.path.abspath(dataset)),
         "data": data and os.path.abspath(data),
+        "labels": labels if labels in (None, "folders") else os.path.abspath(str(labels)),
+        "pixel_range": parse_pixel_range(pixel_range),
         "input_shape": input_shape and parse_shape(input_shape),
         "adversarial_eps": adversarial_eps and fraction("adv-eps", adversarial_eps),
         "eps": eps and fractions("eps", eps),
     }
     check_eps(parsed["eps"] or 0, "linf")
 
-    from jaxperturb.cli.train_run import DEFAULTS, TrainRun  # imports PyTorch, which takes seconds
+    with ExitStack() as lock:
+        folder = None
+        if not (evaluate or place.rank):
+            lock.enter_context(claimed(path))
+            folder = TrainFolder(path, resume, overwrite=overwrite)
+        from jaxperturb.cli.train_run import (  # imports PyTorch, which takes seconds
+            DEFAULTS,
+            TrainRun,
+        )
 
-    given = {k: v for k, v in (arguments | parsed).items() if k in DEFAULTS and v not in (None, [])}
-    if evaluate:
-        run = TrainRun(given, resume, trust_code)
-        run.report(run.run.model)
-        return
-    with place.joined():
-        run = TrainRun(given, resume, trust_code)
+        given = {
+            k: v for k, v in (arguments | parsed).items() if k in DEFAULTS and v not in (None, [])
+        }
+        if evaluate:
+            run = TrainRun(given, resume, trust_code)
+            run.report(run.run.model)
+            return
+        with place.joined():
+            run = TrainRun(given, resume, trust_code)
+            if folder:
+                run.train(folder)
+            else:
+                run.follow()
         if folder:
-            run.train(folder)
-        else:
-            run.follow()
-    if folder:
-        run.attack_best(folder, trust_code)
+            run.attack_best(folder, trust_code)

@@ -1,12 +1,14 @@
 """What `--dataset` means to `jaxperturb train`, and the paper's settings for each data set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxperturb.datasets import Dataset
 from jaxperturb.gabor.step import Augmentation
-from jaxperturb.io.training_data import from_folders, from_npz
+from jaxperturb.io.label_tables import TABLE_SUFFIXES
+from jaxperturb.io.labels import FOLDERS
+from jaxperturb.io.training_data import from_folders, from_npz, from_table
 
 MOST_HELD_OUT = 5000
 COLOUR_EPS = (2 / 255, 8 / 255, 16 / 255, 0.1)
@@ -46,26 +48,41 @@ def a_tenth(data: Dataset) -> int:
     return max(1, min(MOST_HELD_OUT, len(data.labels) // 10))
 
 
-def load_data(dataset: str, root: str | None, shape: Sequence[int]) -> tuple[Dataset, Dataset]:
-    """The training set and the test set. Where there is no test set, a tenth is set aside."""
-    name, path = known_name(dataset), Path(dataset)
+def _read(settings: Mapping[str, Any]) -> tuple[Dataset, Dataset | None]:
+    dataset, root, labels = settings["dataset"], settings["data"], settings["labels"]
+    name, path, reading = (
+        known_name(dataset),
+        Path(dataset),
+        (settings["input_shape"], settings["pixel_range"]),
+    )
+    if labels not in (None, FOLDERS):
+        if not path.is_dir():
+            raise ValueError("--labels is for a folder of images.")
+        return from_table(Path(labels), path, settings["label_column"], *reading)
     if name == "imagenet":
         if root is None:
             raise ValueError("ImageNet needs --data, the folder that holds train and val.")
-        data, test = from_folders(Path(root), shape or (224, 224))
-    elif name:
+        return from_folders(Path(root), reading[0] or (224, 224))
+    if name:
         from torch_bridge.datasets import load_dataset  # takes seconds
 
         folder = Path(root) if root else None
-        data, test = (load_dataset(name, train=train, root=folder) for train in (True, False))
-    elif path.is_dir():
-        data, test = from_folders(path, shape)
-    elif path.suffix.lower() == ".npz":
-        data, test = from_npz(path)
-    else:
-        raise ValueError(
-            f"--dataset is one of {', '.join(CONVENTIONS)}, an .npz or a folder, not {dataset!r}."
-        )
-    if tuple(shape) != data.images.shape[1 : 1 + len(shape)]:
-        raise ValueError(f"The images are {data.images.shape[1:]}, not {tuple(shape)}.")
+        return load_dataset(name, train=True, root=folder), load_dataset(name, root=folder)
+    if path.is_dir():
+        return from_folders(path, *reading)
+    if path.suffix.lower() == ".npz":
+        return from_npz(path, settings["pixel_range"])
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return from_table(path, path.parent, settings["label_column"], *reading)
+    raise ValueError(
+        f"--dataset is one of {', '.join(CONVENTIONS)}, a table, an .npz or a folder, not "
+        f"{dataset!r}."
+    )
+
+
+def load_data(settings: Mapping[str, Any]) -> tuple[Dataset, Dataset]:
+    """The training set and the test set. Where there is no test set, a tenth is set aside."""
+    (data, test), shape = _read(settings), tuple(settings["input_shape"])
+    if shape != data.images.shape[1 : 1 + len(shape)]:
+        raise ValueError(f"The images are {data.images.shape[1:]}, not {shape}.")
     return data.split(a_tenth(data)) if test is None else (data, test)

@@ -12,6 +12,7 @@ import typer
 from jaxperturb.attack.robustness import joined, robustness, without_examples
 from jaxperturb.batching import share_of
 from jaxperturb.classifier import Classifier
+from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.terminal import ProgressBar, console
 from jaxperturb.cli.train_data import (
     CONVENTIONS,
@@ -25,14 +26,17 @@ from jaxperturb.datasets import Dataset
 from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.gabor.training import Recipe, Training, blocks, check_data, score, train
 from jaxperturb.io import curves
-from jaxperturb.io.train_folder import BEST, LAST, LOG, TrainFolder, read_log
+from jaxperturb.io.layout import BEST, LAST
+from jaxperturb.io.train_folder import LOG, TrainFolder, read_log
 from jaxperturb.io.training_data import channel_statistics
+from jaxperturb.io.wording import aligned, as_typed
 from torch_bridge import load_checkpoint, save_checkpoint
 
 _KERNELS = ("kernels1", "kernels2", "kernels3")
 DEFAULTS: dict[str, Any] = {
     "dataset": "cifar100",
     "data": None,
+    **dict.fromkeys(["labels", "label_column", "limit", "pixel_range"]),
     "input_shape": (),
     "arch": "vgg16",
     **dict.fromkeys(_KERNELS, 0),
@@ -77,15 +81,13 @@ class TrainRun:
         settings["eps"] = settings["eps"] or usual.eps
         self.recipe = Recipe(**{field.name: settings[field.name] for field in fields(Recipe)})
 
-        self.data, self.test = load_data(
-            settings["dataset"], settings["data"], settings["input_shape"]
-        )
+        self.data, self.test = load_data(settings)
         classes = (
             len(self.data.class_names or ())
             or int(max(self.data.labels.max(), self.test.labels.max())) + 1
         )
         settings["input_shape"] = self.data.images.shape[1:]
-        self.valid = self.test
+        self.data, self.valid = self.data.sample(settings["limit"], self.recipe.seed), self.test
         if settings["select_on"] == "holdout":
             self.data, self.valid = self.data.split(settings["holdout"] or a_tenth(self.data))
         self.run = run or Training.start(self._network(usual, classes), self.recipe.seed)
@@ -98,6 +100,12 @@ class TrainRun:
                 f"{resume} was trained on other classes than {settings['dataset']} has."
             )
         check_data("test", self.test, self.run.network)
+        sets = {"training": self.data, "validation": self.valid, "test": self.test}
+        introduce(
+            ", ".join(f"{len(data.labels):,} for {name}" for name, data in sets.items()),
+            settings["labels"] or settings["dataset"],
+            class_list(self.data.class_names or list(map(str, range(classes))), classes),
+        )
 
     def _network(self, usual: Conventions, classes: int) -> GaborNetwork:
         mean, std = channel_statistics(self.data) if usual.mean is None else (usual.mean, usual.std)
@@ -142,10 +150,12 @@ class TrainRun:
                         folder.write_plot(run)
                         plotted = time.monotonic()
         except FloatingPointError as error:
-            raise FloatingPointError(
-                f"{error} {folder.path / LAST} holds epoch {run.epochs}."
-            ) from None
+            kept = f"{folder.path / LAST} holds epoch {run.epochs}."
+            if folder.is_replacing:
+                kept = "The earlier training is left as it was."
+            raise FloatingPointError(f"{error} {kept}") from None
         folder.write_plot(run)
+        folder.publish()
 
     def follow(self) -> None:
         """Train in step with rank 0, which writes the files."""
@@ -160,6 +170,7 @@ class TrainRun:
             save_checkpoint(run, folder.path / BEST, self.settings)
         save_checkpoint(run, folder.path / LAST, self.settings)
         folder.write_log(run)
+        folder.publish()
         console.print(
             f"Epoch {run.epochs}/{self.recipe.epochs}: loss {row.train_loss:.4f}, "
             f"train {row.train_accuracy:.2f}%, valid {row.valid_accuracy:.2f}%"
@@ -172,7 +183,7 @@ class TrainRun:
         self.report(model := best.model)
         if self.settings["attack"] == "none":
             return
-        test: Dataset = self.test.take(slice(self.settings["attack_images"]))
+        test: Dataset = self.test.sample(self.settings["attack_images"], self.recipe.seed)
         options: dict[str, Any] = PROTOCOLS[self.settings["attack"]] | {
             "eps": self.settings["eps"],
             "key": self.recipe.seed,
@@ -185,7 +196,10 @@ class TrainRun:
                 found = robustness(model, images, labels, ids=ids, progress=progress, **options)
                 parts.append(without_examples(found))
         whole = joined(parts)
-        shares = whole.clean_accuracy, whole.accuracy, whole.flip_rate
-        curve = curves.Curve(np.array(self.settings["eps"]), *shares)
-        for line in curves.save(folder.path, curve, whole.warnings):
+        radii = self.settings["eps"]
+        correct, robust, flipped = map(np.asarray, (whole.correct, whole.robust, whole.flipped))
+        names = [as_typed(radius) for radius in radii]
+        curve = curves.Curve(np.array(radii), names, correct, robust, flipped)
+        curves.save(folder.path, curve)
+        for line in (*aligned(curve.table()), *(f"Warning: {sign}" for sign in whole.warnings)):
             typer.echo(line)

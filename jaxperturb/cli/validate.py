@@ -1,27 +1,23 @@
 """`jaxperturb validate`."""
 
-from pathlib import Path
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
+from jaxperturb.cli.data_options import DataOptions, parse_pixel_range
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.options import with_groups
 from jaxperturb.cli.terminal import SOME_FAILED, console
 
 # All are in memory at once, in both frameworks, with their gradients.
-MOST_IMAGES = 8
+USUAL_IMAGES = 8
 
 
-@with_groups(source=ModelOptions)
+@with_groups(data=DataOptions, source=ModelOptions)
 def validate(
+    data: DataOptions,
     source: ModelOptions,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Argument(
-            help=f"Images or folders; the first {MOST_IMAGES} are used. By default a sample."
-        ),
-    ] = None,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Check the architecture, downloading nothing.")
     ] = False,
@@ -30,11 +26,17 @@ def validate(
     ] = True,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer's error.")] = False,
 ) -> None:
-    """Check that the JAX model and methods agree with PyTorch. Exits with 1 on a mismatch."""
-    from jaxperturb.io.images import load_images, sample_images
-    from jaxperturb.io.inputs import find_inputs
+    """Check that the JAX model and methods agree with PyTorch. Exits with 1 on a mismatch.
 
-    paths = [item.path for item in find_inputs(inputs)[0]][:MOST_IMAGES] if inputs else []
+    It takes a sample of 8 of the images, or without any, crops of a photograph.
+    """
+    from jaxperturb.classes import short_name
+    from jaxperturb.cli.folder_run import wordnet_ids
+    from jaxperturb.cli.introduction import class_list, introduce
+    from jaxperturb.io.batches import read_batch
+    from jaxperturb.io.images import sample_images
+
+    given = data.source() if data.inputs or data.dataset else None
     if source.bfloat16:
         raise ValueError("validate compares float32, so it takes no --bfloat16.")
     if random_weights and source.weights:
@@ -54,7 +56,18 @@ def validate(
         if random_weights:
             randomize(found)
         model = found.classifier()
-        images = load_images(paths, model) if paths else sample_images(model.input_shape, 3)
+        images = sample_images(model.input_shape, 3)
+        if given:
+            reader = model.with_fit(None, parse_pixel_range(data.pixel_range))
+            chosen = replace(
+                data, limit=data.limit or USUAL_IMAGES, label_offset=data.label_offset or 0
+            )
+            batch = read_batch(given.inputs(reader, chosen.selection(0), wordnet_ids), reader)
+            for place, failure in batch.unreadable.items():
+                raise ValueError(f"Cannot read {batch.inputs[place].path}: {failure.error}")
+            images = batch.images
+        names = [short_name(index, model.class_names) for index in range(model.class_count())]
+        introduce(f"{len(images)}", None, class_list(names, len(names)))
         parity = torch_bridge.compare(found.module, model, images, output=found.output)
         checks = [*(parity.layers if layers else ()), *parity.checks]
         if methods:

@@ -29,7 +29,7 @@ _CAM_FLOOR = 0.05
 
 
 def _window(side: int, image_size: Sequence[int]) -> np.ndarray:
-    """Equal weights, for an odd number of pixels that spans at most about an eighth of the image."""
+    """Equal weights, on an odd number of pixels and at most about an eighth of the image."""
     return np.ones(min(side, max(3, min(image_size) // 16 * 2 - 1)))
 
 
@@ -100,7 +100,9 @@ def strongest_region(values: Array, most_drop: Any, cam: Array) -> Region:
     around = ((values * columns[None]).sum(1) * rows).sum() / (rows.sum() * columns.sum())
     level = local[row, column]
     threshold = level - ((level - around) / 2).clip(_LEAST_DROP, most_drop)
-    marked = lax.optimization_barrier(jnp.float32(blur(values, _window(_SMOOTHING, values.shape)) > threshold))
+    marked = lax.optimization_barrier(
+        jnp.float32(blur(values, _window(_SMOOTHING, values.shape)) > threshold)
+    )
 
     least = min(_LEAST_MARKED, radius)
     left, right = column - radius, column + radius + 1

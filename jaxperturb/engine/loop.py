@@ -64,13 +64,13 @@ def make_tasks(
     elif are_labels:
         targets = model.check_labels("targets", targets, pixels.shape)
     else:
-        targets = check_classes("targets", targets, *logits.shape, model.class_names)
+        targets = check_classes("targets", targets, len(logits), logits.shape[1], model.class_names)
     data = jax.tree.map(np.asarray, data)
     for leaf in jax.tree.leaves(data):
         if leaf.shape[:1] != (len(pixels),):
             raise ValueError(f"data has shape {leaf.shape}, but there are {len(pixels)} images.")
     fields: tuple[Any, ...] = pixels, targets, logits, data
-    return Task(*fields, head=head)
+    return replace(Task(*fields), head=head)
 
 
 def _with_probes(

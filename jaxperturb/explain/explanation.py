@@ -54,7 +54,7 @@ class Explanation:
         predictions: What the model says of the untouched images: (N,) classes, or a row of labels
             or values for each.
         probability: (N,) of the target, on the untouched image. For a regression, its value.
-        empty: (N,) 0 where the map shows something. Elsewhere it is all zeros, and `notes` says why.
+        empty: (N,) 0 where the map shows something. Elsewhere it is zeros, and `notes` says why.
     """
 
     mask: Array

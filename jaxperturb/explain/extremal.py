@@ -59,7 +59,7 @@ def presets(size: Sequence[int]) -> Presets:
     spacing = min(max(1, round(7 * scale)), 24)
     default = _PUBLISHED | {
         "smooth": 0.04,
-        "area": (0.05, 0.2),
+        "area": (0.1, 0.3),
         "steps": 50,
         "lr": 0.16,
         "growth": 1.0035**16,
@@ -70,7 +70,7 @@ def presets(size: Sequence[int]) -> Presets:
         "relative": True,
     }
     if is_small(size):
-        default |= {"game": "both", "area": (0.1, 0.3), "area_weight": 30.0}
+        default |= {"game": "both", "area_weight": 30.0}
     return {"default": default, "published": _PUBLISHED}
 
 
@@ -150,7 +150,9 @@ class ExtremalPerturbation(Method):
             fades = prefers_blank(task, blurred, blank) & self.relative
             scale = against_fill(task, jnp.where(fades, blank, blurred))
             colour = model.blank(image).reshape(1, -1)
-            pyramid += fades * jnp.linspace(1, 0, _LEVELS, dtype=image.dtype)[:, None] * (colour - pyramid)
+            pyramid += (
+                fades * jnp.linspace(1, 0, _LEVELS, dtype=image.dtype)[:, None] * (colour - pyramid)
+            )
             # A mirrored digit or letter is another class, or none.
             least = jnp.minimum(scale.log_odds(task.logits, task), 1) - 1
             mirrors = (scale.log_odds(mirrored, task) > least) | (not self.relative)
@@ -176,7 +178,11 @@ class ExtremalPerturbation(Method):
             area_error(spread, lattice.fraction_of_spread(task.data["area"], spread)),
         )
         weighted = self.area_weight * self.growth**step * error
-        return jnp.where(task.data["mirrors"] & (step % 2 == 0), views[:, :, ::-1], views), weighted, error
+        return (
+            jnp.where(task.data["mirrors"] & (step % 2 == 0), views[:, :, ::-1], views),
+            weighted,
+            error,
+        )
 
     def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         """Of one row of logits for each view."""
@@ -269,8 +275,8 @@ def extremal_perturbation(
         blur_sigma: The strongest blur, in pixels.
         smooth: The saliency is the sum of the regions, blurred by this share of the short side.
         border: "even" treats every place alike. "published" is TorchRay's, which favours corners.
-        relative: Ask the model first. Fade to the model's mean colour where the blur keeps the class, and
-            mirror the image only where that keeps it.
+        relative: Ask the model first. Fade to its mean colour where the blur keeps the class,
+            and mirror the image only where that keeps it.
     """
     pixels = check_images(images, model.input_shape)
     count, size = len(pixels), pixels.shape[1:3]
@@ -332,4 +338,6 @@ def extremal_perturbation(
         "perturbed": found.params["perturbed"][:, areas.argmax()],
     }
     history = {name: terms.mean(1) for name, terms in found.history.items()}
-    return make_explanation(maps, found.targets[:, 0], found.logits[:, 0], history, model.head(pixels.shape[1:]))
+    return make_explanation(
+        maps, found.targets[:, 0], found.logits[:, 0], history, model.head(pixels.shape[1:])
+    )

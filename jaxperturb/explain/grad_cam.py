@@ -9,7 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.batching import Progress, map_chunks
-from jaxperturb.checks import as_pixels, check_choice, check_ids, check_images, check_key, check_logits, is_traced
+from jaxperturb.checks import (
+    as_pixels,
+    check_choice,
+    check_ids,
+    check_images,
+    check_key,
+    check_logits,
+    is_traced,
+)
 from jaxperturb.classes import check_classes
 from jaxperturb.classifier import LONG_JOB, Classifier
 from jaxperturb.explain.explanation import Empty, Explanation, explanation_of, make_explanation
@@ -33,8 +41,8 @@ def presets(size: Sequence[int]) -> Presets:
 
 def cam_layer(model: Classifier, name: str | None, image_shape: Sequence[int]) -> str:
     """The name of the layer that was asked for, or of the default one."""
-    if name:
-        return find_layer(name, model.layers(image_shape)).name
+    if name is not None:
+        return find_layer(str(name), model.layers(image_shape)).name
     return Grids(model, image_shape).default_layer().name
 
 
@@ -75,16 +83,16 @@ def class_evidence(
 
 
 @pytree
-class _GradCam:
+class GradCam:
     layer: str = static(default="")
     by_position: bool = static(default=False)
 
     @classmethod
     def for_model(
         cls, model: Classifier, shape: Sequence[int], layer: str | None, preset: str | None
-    ) -> "_GradCam":
+    ) -> "GradCam":
         check_choice("preset", preset or "default", presets(shape))
-        if layer or preset == "published":
+        if layer is not None or preset == "published":
             return cls(cam_layer(model, layer, shape))
         grids = Grids(model, shape)
         if grids.coverage(last := grids.default_layer()) >= _LEAST_COVERAGE:
@@ -109,12 +117,14 @@ class _GradCam:
                 "empty": jnp.where(mask.max() == 0, Empty.NO_EVIDENCE, Empty.NO),
             }
 
-        evidence, targets, logits = class_evidence(model, self.layer, images, keys, targets, by_position=self.by_position)
+        evidence, targets, logits = class_evidence(
+            model, self.layer, images, keys, targets, by_position=self.by_position
+        )
         return jax.vmap(one_image)(images, evidence), targets, logits
 
 
 @jax.jit
-def _explain_chunk(shared: tuple[_GradCam, Classifier, Array], chunk: tuple[Array, ...]) -> Any:
+def _explain_chunk(shared: tuple[GradCam, Classifier, Array], chunk: tuple[Array, ...]) -> Any:
     (method, model, key), (images, targets, ids) = shared, chunk
     return method(model, images, targets, sample_keys(key, ids))
 
@@ -149,7 +159,7 @@ def grad_cam(
     traced = is_traced(model, images, targets, key)
     pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
     count, shape = len(pixels), pixels.shape[1:]
-    method, head = _GradCam.for_model(model, shape, layer, preset), model.head(shape)
+    method, head = GradCam.for_model(model, shape, layer, preset), model.head(shape)
     ids = ids if is_traced(ids) else check_ids(ids, count)
     if targets is None:
         targets = np.full(count, PREDICTED, np.int32)

@@ -96,7 +96,7 @@ class MaskMethod(Method):
         return self.relative or head.needs_scale
 
     def with_scale(self, task: Task, filled_logits: Array | None, **data: Any) -> Task:
-        """The task with `data`, and with the scale for these logits of an image that is all fill."""
+        """The task with `data`, and the scale for these logits of an image that is all fill."""
         scale = OddsScale()
         if filled_logits is not None and (self.relative or task.head.needs_scale):
             scale = against_fill(task, filled_logits)

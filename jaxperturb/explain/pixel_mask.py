@@ -103,12 +103,16 @@ class PixelMask(MaskMethod):
         return self.obfuscation != "zeros"
 
     def _with_statistics(self, task: Task, filled_logits: Array | None = None) -> Task:
-        return self.with_scale(task, filled_logits, mean=task.image.mean(), std=task.image.std(ddof=1))
+        return self.with_scale(
+            task, filled_logits, mean=task.image.mean(), std=task.image.std(ddof=1)
+        )
 
     def probes(self, model: Classifier, task: Task) -> Array:
         """The image with every pixel replaced, by one fixed draw of the noise."""
         noise = self.sample(task, jax.random.key(0))
-        return self.mix(jnp.zeros_like(task.image[..., 0]), self._with_statistics(task), noise)[None]
+        return self.mix(jnp.zeros_like(task.image[..., 0]), self._with_statistics(task), noise)[
+            None
+        ]
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         return self._with_statistics(task, None if task.probed is None else task.probed[0])

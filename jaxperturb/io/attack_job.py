@@ -15,13 +15,14 @@ from jaxperturb.attack.norms import LEVELS
 from jaxperturb.attack.pgd import pgd
 from jaxperturb.attack.search import Attack
 from jaxperturb.batching import Progress, take_rows
-from jaxperturb.checks import check_number, is_8_bit
-from jaxperturb.classes import check_classes, class_name, short_name
+from jaxperturb.checks import check_number
 from jaxperturb.classifier import Classifier
 from jaxperturb.io import pictures
-from jaxperturb.io.inputs import NO_LABEL, Input
-from jaxperturb.io.job import Job, Outcome, Row, Summary, all_settings
-from jaxperturb.io.run_folder import ADVERSARIAL
+from jaxperturb.io.images import fits_png
+from jaxperturb.io.inputs import Input
+from jaxperturb.io.job import Job, Outcome, Row, Summary, accuracy_lines, all_settings
+from jaxperturb.io.layout import ADVERSARIAL
+from jaxperturb.io.wording import NORM_NAMES, as_typed, rate
 from jaxperturb.presets import resolve
 
 ATTACKERS: dict[str, Callable[..., Attack]] = {"pgd": pgd, "apgd": apgd, "fool": fool}
@@ -50,9 +51,10 @@ class AttackJob(Job):
         "nonfinite",
         "zero_gradient",
         "saved",
+        "correct",
+        "already",
     )
-    verdicts = ("failed on a bad gradient", "attack failed", "attack succeeded")
-    scores = ("adversarial_probability", "probability", "distance", "steps")
+    verdicts = ("failed on a bad gradient", "attack failed", "no attack needed", "attack succeeded")
     legend = "Each attacked image, and its noise, amplified."
 
     def __init__(
@@ -61,15 +63,24 @@ class AttackJob(Job):
         method: str,
         seed: int = 0,
         *,
-        target: int | str | None = None,
+        target: Any = None,
         random_target: bool = False,
         floats: bool = False,
         **given: Any,
     ) -> None:
-        self.model, self.function = model, ATTACKERS[method]
+        super().__init__(model)
+        self.function = ATTACKERS[method]
+        self.scores = {
+            "adversarial_probability": "How sure the model is of what it says after the attack.",
+            "probability": "How sure the model is of what it says before the attack.",
+            "distance": "The size of the noise, in the attack's norm. Lower is a stronger attack.",
+            "steps": "The updates that the attack took. Fewer mean an easier image.",
+        }
         targeted = target is not None or random_target
         if target is not None and random_target:
             raise ValueError("Give only one of --target and --random-target.")
+        if random_target and self.head.task == "regression":
+            raise ValueError("A regression has no classes to draw from. Give --target a value.")
         if method == "fool" and not targeted:
             raise ValueError("--method fool needs --target or --random-target.")
         options = all_settings(self.function, given, ["targeted", "quantize"])
@@ -88,23 +99,49 @@ class AttackJob(Job):
             **options,
         }
 
-    def _classes(self, images: np.ndarray, inputs: Sequence[Input]) -> np.ndarray | None:
-        """None stands for the predictions, which the attack finds by itself."""
-        model, seed, count = self.model, self.settings["seed"], self.model.class_count()
-        if not self.settings["targeted"]:
-            return None if inputs[0].label == NO_LABEL else np.array([i.label for i in inputs])
-        if inputs[0].label != NO_LABEL:
-            raise ValueError("Give only one of --target, --random-target and --labels.")
+    def headline(self) -> str:
+        settings, aim = self.settings, "untargeted"
+        if settings["targeted"]:
+            aim = (
+                "at random targets"
+                if settings["target"] is None
+                else f"at target {settings['target']}"
+            )
+        radius = f"eps {as_typed(settings['eps'])} in {NORM_NAMES[settings.get('norm', 'linf')]}"
+        return (
+            f"Attack by {settings['method']}, {aim}, with {radius} and up to {settings['steps']} "
+            "steps."
+        )
+
+    def completed(self, row: Row) -> Row:
+        is_aimed = row["target"] is not None
+        already = (
+            row["prediction"] == row["target"] if is_aimed else row["prediction"] != row["label"]
+        )
+        return {"already": already, **row}
+
+    def _targets(
+        self, images: np.ndarray, ids: np.ndarray, labels: np.ndarray | None
+    ) -> np.ndarray:
+        """The one target, or for each image a random one other than its prediction and label."""
         if (target := self.settings["target"]) is not None:
-            return check_classes("--target", target, len(inputs), count, model.class_names)
-        offsets = [np.random.default_rng([seed, item.id]).integers(1, count) for item in inputs]
-        logits = model(images, key=seed, ids=[item.id for item in inputs])
-        return (np.asarray(logits).argmax(1) + offsets) % count
+            return self.check_labels("--target", target, len(images))
+        seed, count = self.settings["seed"], self.model.class_count()
+        logits, targets = np.asarray(self.model(images, key=seed, ids=ids)), []
+        for row, (own, image_id) in enumerate(zip(logits, ids.tolist(), strict=True)):
+            others = np.roll(range(count), -self.head.top(own))[1:].tolist() or [0]
+            taken = [self.head.predict(own), *([] if labels is None else [labels[row]])]
+            free = [i for i in others if not any(self.head.includes(t, i) for t in taken)] or others
+            targets.append(
+                free[np.random.default_rng([seed, image_id]).integers(1, len(free) + 1) - 1]
+            )
+        return self.check_labels("targets", targets, len(images))
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        ids, classes = np.array([item.id for item in inputs]), self._classes(images, inputs)
+        ids, labels = np.array([item.id for item in inputs]), self.labels(inputs)
+        classes = self._targets(images, ids, labels) if self.settings["targeted"] else labels
 
         def attack(wanted: np.ndarray, **more: Any) -> dict[int, Attack]:
             if not len(rows := np.flatnonzero(wanted)):
@@ -115,7 +152,7 @@ class AttackJob(Job):
             return {row: take_rows(found, place) for place, row in enumerate(rows.tolist())}
 
         below_one_level = 0 < self.options["eps"] * LEVELS < 0.9999
-        rounds = is_8_bit(images) & (not below_one_level and not self.settings["floats"])
+        rounds = fits_png(images) & (not below_one_level and not self.settings["floats"])
         rounded = attack(rounds, quantize=True, progress=progress)
         failed = [row not in rounded or not rounded[row].success for row in range(len(images))]
         exact = attack(np.array(failed), progress=None if rounded else progress)
@@ -123,28 +160,27 @@ class AttackJob(Job):
         def outcome(row: int) -> Outcome:
             as_floats = row not in rounded or (row in exact and bool(exact[row].success))
             found = (exact if as_floats else rounded)[row]
-            goal = found.input_logits.argmax() if classes is None else classes[row]
+            goal = self.head.predict(found.input_logits) if classes is None else classes[row]
             saved = f"{ADVERSARIAL}/{inputs[row].name}.{'npy' if as_floats else 'png'}"
-            return self._outcome(images[row], goal, found, saved)
+            return self._outcome(images[row], take_rows(labels, row), goal, found, saved)
 
         return outcome
 
-    def _outcome(self, image: np.ndarray, goal: Any, found: Any, saved: str) -> Outcome:
-        names, before, after = (
-            self.model.class_names,
-            found.input_logits.argmax(),
-            found.predictions,
+    def _outcome(self, image: np.ndarray, label: Any, goal: Any, found: Any, saved: str) -> Outcome:
+        head, before, targeted = (
+            self.head,
+            self.head.predict(found.input_logits),
+            self.settings["targeted"],
         )
-        sure, surer = target_probability([found.input_logits, found.logits], [before, after])
         row = {
-            "prediction": before,
-            "prediction_name": class_name(before, names),
-            "probability": sure,
-            "target" if self.settings["targeted"] else "label": goal,
+            **self.named("prediction", before),
+            "probability": head.confidence(found.input_logits, before),
+            **self.truth(label, before),
+            "target" if targeted else "label": head.cell(goal),
             "success": found.success,
-            "adversarial_prediction": after,
-            "adversarial_prediction_name": class_name(after, names),
-            "adversarial_probability": surer,
+            "already": head.matches(before, goal) == targeted,
+            **self.named("adversarial_prediction", found.predictions),
+            "adversarial_probability": head.confidence(found.logits, found.predictions),
             "distance": found.distance,
             "steps": found.steps,
             "nonfinite": found.nonfinite,
@@ -155,9 +191,9 @@ class AttackJob(Job):
         def figures() -> Mapping[str, Image.Image]:
             noise, gain = pictures.amplified(found.adversarial - image)
             panels = {
-                f"Original\n{short_name(before, names)}: {sure:.1%}": image,
+                f"Original\n{self.describe(found.input_logits)}": image,
                 f"Noise\n× {gain:.3g}, around grey": noise,
-                f"Result\n{short_name(after, names)}: {surer:.1%}": found.adversarial,
+                f"Result\n{self.describe(found.logits)}": found.adversarial,
             }
             return {"figure": pictures.side_by_side(panels)}
 
@@ -166,19 +202,35 @@ class AttackJob(Job):
         return Outcome(row, preview, figures, {}, copies, {saved: found.adversarial})
 
     def verdict(self, row: Row) -> str:
-        return self.verdicts[
-            2 if row["success"] else not (row["nonfinite"] or row["zero_gradient"])
-        ]
+        if row["already"] or row["success"]:
+            return self.verdicts[2 if row["already"] else 3]
+        return self.verdicts[0 if row["nonfinite"] or row["zero_gradient"] else 1]
+
+    def caption(self, row: Row) -> str:
+        before = self.words(row["prediction"], row["probability"])
+        after = self.words(row["adversarial_prediction"], row["adversarial_probability"])
+        return f"{before} → {after}"
 
     def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
-        counts = Counter[str]()
+        counts, correct = Counter[str](), []
         for row in rows:
+            correct.append(row["correct"])
             counts.update(
-                successes=int(row["success"]),
+                attacked=int(not row["already"]),
+                successes=int(row["success"] and not row["already"]),
+                already=int(row["already"]),
                 saved_as_floats=int(row["saved"].endswith(".npy")),
                 bad_gradients=int(self.verdict(row) == self.verdicts[0]),
             )
-        lines = [f"The attack succeeded on {counts['successes']} image(s)."]
+        whole, state = "images", "were wrong already"
+        if self.settings["targeted"]:
+            whole, state = "images that did not have their target", "had their target already"
+        elif counts["already"] or any(correct):
+            whole = "images that the model had right"
+        lines = [f"The attack succeeded on {rate(counts['successes'], counts['attacked'], whole)}."]
+        if counts["already"]:
+            lines.append(f"{counts['already']:,} other image(s) {state}, and are not counted.")
+        lines += accuracy_lines(correct)
         if counts["saved_as_floats"] and not self.settings["floats"]:
             lines.append(
                 f"8 bits could not hold the attack on {counts['saved_as_floats']} image(s), so "

@@ -11,13 +11,12 @@ from jaxperturb.batching import Progress, share_of
 from jaxperturb.checks import NotFiniteError
 from jaxperturb.classifier import Classifier
 from jaxperturb.io import pictures
-from jaxperturb.io.fingerprints import checksum
+from jaxperturb.io.fingerprints import checksum, file_checksum
 from jaxperturb.io.images import UnreadableImageError, fit_pixels, load_image, save_image
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.job import Job, Outcome
 from jaxperturb.io.journal import Record
-from jaxperturb.io.run_folder import ARRAYS, PICTURES, PREVIEWS
-from jaxperturb.preprocessing import Fit
+from jaxperturb.io.layout import ARRAYS, PICTURES, PREVIEWS
 from jaxperturb.threads import map_in_order, usable_cores
 
 COMMON_COLUMNS = ("file", "name", "id", "status", "error")
@@ -47,18 +46,17 @@ class Batch(NamedTuple):
         return [item for place, item in enumerate(self.inputs) if place not in self.unreadable]
 
 
-def read_batch(inputs: Sequence[Input], model: Classifier, fit: Fit | None) -> Batch:
+def read_batch(inputs: Sequence[Input], model: Classifier) -> Batch:
     images = np.empty((len(inputs), *(model.input_shape or ())), np.float32)
     unreadable = {}
 
     def read(place: int) -> int | None:
         item = inputs[place]
+        if item.pixels is not None:
+            images[place] = fit_pixels(pixels := item.pixels(), model)
+            return checksum(item, pixels)
         try:
-            images[place] = (
-                load_image(item.path, model, fit=fit)
-                if item.pixels is None
-                else fit_pixels(item.pixels, model, fit=fit)
-            )
+            images[place] = load_image(item.path, model)
         except UnreadableImageError as error:
             unreadable[place] = Failure(UNREADABLE, error.reason)
         return checksum(item)
@@ -100,7 +98,13 @@ def work_on(batch: Batch, job: Job, progress: Progress) -> list[Result]:
     return [batch.unreadable.get(place) or next(found) for place in range(len(batch.inputs))]
 
 
-def _save_files(folder: Path, name: str, outcome: Outcome, has_figures: bool) -> dict[str, int]:
+def _record_files(record: Record, folder: Path, paths: Sequence[str]) -> None:
+    for path in paths:
+        record["files"][path] = (folder / path).stat().st_size
+        record["checksums"][path] = file_checksum(folder / path)
+
+
+def _save_files(folder: Path, name: str, outcome: Outcome, has_figures: bool) -> list[str]:
     paths = []
 
     def new(path: str) -> Path:
@@ -116,7 +120,7 @@ def _save_files(folder: Path, name: str, outcome: Outcome, has_figures: bool) ->
         for suffix in (".png", ".npy"):  # a broken run may have saved it as the other
             (folder / path).with_suffix(suffix).unlink(missing_ok=True)
         save_image(pixels, new(path))
-    return {path: (folder / path).stat().st_size for path in paths}
+    return paths
 
 
 def _save_previews(folder: Path, previews: Sequence[tuple[Record, np.ndarray]]) -> None:
@@ -126,7 +130,7 @@ def _save_previews(folder: Path, previews: Sequence[tuple[Record, np.ndarray]]) 
         records, parts = zip(*previews[first : first + length], strict=True)
         path = f"{PREVIEWS}/{records[0]['row']['name']}.jpg"
         pictures.to_picture(np.vstack(parts)).save(folder / path, quality=88)
-        records[0]["files"][path] = (folder / path).stat().st_size
+        _record_files(records[0], folder, [path])
         for place, record in enumerate(records):
             record["preview"] = path, place, len(records)
 
@@ -142,12 +146,14 @@ def save_batch(
         record = Record(
             row=row, checksum=batch.checksums[place], files={}, preview=None, details=()
         )
+        record["checksums"], record["label"], record["folder"] = {}, item.label, item.folder
+        record["origin"] = str(item.origin) if item.origin else None
         if isinstance(result, Failure):
             row |= result._asdict()
             return record, None
         outcome = result()
         row |= {"status": OK, **outcome.row}
-        record["files"] = _save_files(folder, item.name, outcome, place < figures)
+        _record_files(record, folder, _save_files(folder, item.name, outcome, place < figures))
         record["details"] = outcome.details
         return record, np.hstack(outcome.preview)
 

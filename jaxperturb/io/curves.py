@@ -7,39 +7,50 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxperturb.io.files import replacing
-from jaxperturb.io.run_folder import CURVE_PLOT, CURVE_TABLE
+from jaxperturb.io.layout import CURVE_PLOT, CURVE_TABLE
 from jaxperturb.io.tables import write_table
+from jaxperturb.io.wording import NORM_NAMES, rate_cell
 
 _COLUMNS = "epsilons", "test_set_accs", "flip_rates"
 
 
 class Curve(NamedTuple):
-    """`eps` is as given, before float32. The shares are fractions."""
+    """E radii, and their `names` as typed. `correct` is (N,), and the other two are (E, N)."""
 
     eps: np.ndarray
-    clean_accuracy: float
-    accuracy: np.ndarray
-    flip_rate: np.ndarray
+    names: Sequence[str]
+    correct: np.ndarray
+    robust: np.ndarray
+    flipped: np.ndarray
     norm: str = "linf"
 
-    def rows(self) -> list[tuple[float, float, float]]:
-        """eps, and then accuracy and flip rate in percent: clean, and at each radius in order."""
-        percent = (np.round(100 * share, 6).tolist() for share in (self.accuracy, self.flip_rate))
-        attacked = {row for row in zip(self.eps.tolist(), *percent, strict=True) if row[0] > 0}
-        return [(0.0, round(100 * float(self.clean_accuracy), 6), 0.0), *sorted(attacked)]
+    def counts(self) -> list[tuple[float, str, int, int]]:
+        """Each radius in order, 0 first, with its name and how many are robust and flipped."""
+        robust, flipped = (np.sum(own, 1).tolist() for own in (self.robust, self.flipped))
+        rows = {
+            row[0]: row for row in zip(self.eps.tolist(), self.names, robust, flipped, strict=True)
+        }
+        rows[0.0] = 0.0, "0", int(np.sum(self.correct)), 0
+        return sorted(rows.values())
+
+    def table(self) -> list[list[str]]:
+        total = len(self.correct)
+        rows = [
+            [name, rate_cell(robust, total), rate_cell(flipped, total)]
+            for _, name, robust, flipped in self.counts()
+        ]
+        return [["eps", "accuracy (95% interval)", "flip rate (95% interval)"], *rows]
 
 
-def save(folder: Path, curve: Curve, warnings: Sequence[str]) -> list[str]:
-    """Write the table and the plot. Returns the table and the warnings, as lines to print."""
+def save(folder: Path, curve: Curve) -> None:
+    """Write the table, in percent, and the plot."""
     from jaxperturb.io.plots import line_plots
 
-    rows = curve.rows()
+    radii, names, *counts = zip(*curve.counts(), strict=True)
+    accuracy, flips = np.round(100 * np.array(counts) / len(curve.correct), 6)
+    rows = zip(radii, accuracy.tolist(), flips.tolist(), strict=True)
     write_table(folder / CURVE_TABLE, _COLUMNS, (dict(zip(_COLUMNS, r, strict=True)) for r in rows))
-    radii, accuracy, flips = np.transpose(rows)
-    label = f"eps ({'L∞' if curve.norm == 'linf' else 'L2'})"
-    plot = line_plots(radii, label, {"percent": {"accuracy": accuracy, "flip rate": flips}})
+    panels = {"percent": {"accuracy": accuracy, "flip rate": flips}}
+    plot = line_plots(np.array(radii), f"eps ({NORM_NAMES[curve.norm]})", panels, names)
     with replacing(folder / CURVE_PLOT) as path:
         plot.save(path)
-    lines = [f"{eps:10.5g} {accuracy:8.2f}% {flips:9.2f}%" for eps, accuracy, flips in rows]
-    header = f"{'eps':>10} {'accuracy':>9} {'flip rate':>10}"
-    return [header, *lines, *(f"Warning: {sign}" for sign in warnings)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -44,12 +45,20 @@ def model_fingerprint(model: Classifier) -> str:
     return fingerprint(code, model.mean, model.std, model.class_names, *weights)
 
 
-def checksum(item: Input) -> int | None:
+def file_checksum(path: Path, most_bytes: int | None = None) -> int | None:
     """None for a file that cannot be opened."""
-    if item.pixels is not None:
-        return zlib.crc32(item.pixels.tobytes())
     try:
-        with open(item.path, "rb") as file:
-            return zlib.crc32(file.read(min(item.path.stat().st_size, _CHECKED_BYTES)))
+        with open(path, "rb") as file:
+            left, total = path.stat().st_size if most_bytes is None else most_bytes, 0
+            while block := file.read(min(left, 2**20)):
+                left, total = left - len(block), zlib.crc32(block, total)
+            return total
     except OSError:
         return None
+
+
+def checksum(item: Input, pixels: Any = None) -> int | None:
+    """Of an input's bytes. `pixels` are those of a data set's image, if they are at hand."""
+    if item.pixels is None:
+        return file_checksum(item.path, _CHECKED_BYTES)
+    return zlib.crc32((item.pixels() if pixels is None else pixels).tobytes())

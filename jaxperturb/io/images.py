@@ -1,6 +1,5 @@
 """Reading photographs as they look, and fitting them to a model."""
 
-import io
 import os
 import threading
 import zlib
@@ -14,17 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from jaxperturb.checks import check_boxes, check_images, is_8_bit
 from jaxperturb.classifier import Classifier
+from jaxperturb.io.decoding import FORMATS, decode
 from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.ops.devices import check_memory
 from jaxperturb.preprocessing import Fit, Preprocessing
 from jaxperturb.threads import map_in_order, usable_cores
 
-# Pillow knows more, but reads EPS by running it in Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 # A PNG text chunk. Resizing such a file again would wipe out the attack that it holds.
 _FITTED = "jaxperturb", "model input"
 # Pillow's own limit, which a program may have lifted.
@@ -34,9 +32,19 @@ _LARGE_PIXELS = 32_000_000
 _TURN = threading.Lock()
 
 
+def visible(pixels: np.ndarray) -> np.ndarray:
+    """Grey or RGB. An image with another number of channels shows as their mean."""
+    return pixels if pixels.shape[2:] in ((), (1,), (3,)) else pixels.mean(2, keepdims=True)
+
+
+def fits_png(images: np.ndarray) -> np.ndarray:
+    """For each image of a batch, whether a PNG can hold it."""
+    return is_8_bit(images) & (images.shape[3] in (1, 3))
+
+
 def to_picture(pixels: np.ndarray) -> Image.Image:
-    """(H, W), (H, W, 1) or (H, W, 3) in [0, 1], rounded to 8 bits."""
-    levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+    """(H, W) or (H, W, C) in [0, 1], rounded to 8 bits."""
+    levels = np.rint(np.clip(visible(np.asarray(pixels)), 0, 1) * 255).astype(np.uint8)
     return Image.fromarray(levels.reshape(levels.shape[:2]) if levels.shape[2:] == (1,) else levels)
 
 
@@ -48,44 +56,21 @@ class UnreadableImageError(ValueError):
         self.reason = reason
 
 
-def _deep_grey(image: Image.Image, bits: int) -> Image.Image:
-    """Grey of over 8 bits as floats from 0 to 255. Pillow's own conversion would clip it."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 2**bits - 1
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(
-            f"its values span {values.min():g} to {values.max():g}, so it is unclear what is "
-            "white. Save it with 8 or 16 bits."
-        )
-    if "transparency" in image.info:
-        values = np.where(values == image.info["transparency"], white, values)
-    return Image.fromarray((values * (255 / white)).astype(np.float32))
+def _check_size(file: Image.Image) -> int:
+    if (size := file.width * file.height) > MAX_PIXELS:
+        raise ValueError(f"it has {size:,} pixels, over the limit of {MAX_PIXELS:,}.")
+    return size
 
 
-def is_stray(path: PathLike) -> bool:
-    """Whether a file's first bytes show that it is no image."""
+def is_unreadable(path: PathLike) -> bool:
+    """Whether a file is damaged, too large or no image."""
     try:
-        Image.open(path, formats=FORMATS).close()
-    except Exception as error:  # any other fault is reported when the image is read
-        return isinstance(error, UnidentifiedImageError) and Path(path).suffix.lower() != ".npy"
+        with Image.open(path, formats=FORMATS) as file:
+            _check_size(file)
+            file.load()
+    except Exception:  # Pillow's decoders raise many kinds on damaged files
+        return Path(path).suffix.lower() != ".npy"
     return False
-
-
-def _decode(image: Image.Image) -> Image.Image:
-    """An open file's first frame, upright and on white, in mode RGB or F."""
-    twelve_bit = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,)
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode[0] in "IF":
-        return _deep_grey(image, 12 if twelve_bit else 16)
-    # Ink means little without its profile. RGB profiles are ignored, as they were in training.
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        to_screen = ImageCms.buildTransform(
-            io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB"
-        )
-        return to_screen.apply(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _resized_size(size: tuple[int, int], goal: tuple[int, int], fit: Fit) -> tuple[int, int]:
@@ -129,53 +114,92 @@ def _fit(
     return canvas
 
 
-def photograph_shape(model: Classifier) -> tuple[int, ...]:
+def input_shape_of(model: Classifier) -> tuple[int, ...]:
     if model.input_shape is None:
-        raise ValueError("To fit photographs to it, the Classifier needs an input_shape.")
-    if model.input_shape[2] not in (1, 3):
-        raise ValueError(
-            f"Photographs have 1 or 3 channels, not the model's {model.input_shape[2]}."
-        )
+        raise ValueError("To fit images to it, the Classifier needs an input_shape.")
     return model.input_shape
 
 
-def _to_pixels(
-    image: Image.Image, model: Classifier, fit: Fit | None, is_fitted: bool
-) -> np.ndarray:
+def photograph_shape(model: Classifier) -> tuple[int, ...]:
+    if (shape := input_shape_of(model))[2] not in (1, 3):
+        raise ValueError(
+            f"Photographs have 1 or 3 channels, not the model's {shape[2]}. Give it .npy files or "
+            "an .npz."
+        )
+    return shape
+
+
+def _to_pixels(image: Image.Image, model: Classifier, is_fitted: bool) -> np.ndarray:
     height, width, channels = photograph_shape(model)
     if channels == 1 and image.mode == "RGB":
         image = image.convert("L")
     if not (is_fitted and image.size == (width, height)):
         border = tuple(round(255 * m) for m in np.resize(model.mean, len(image.getbands())))
-        image = _fit(image, (width, height), model.preprocessing.with_fit(fit), border)
+        image = _fit(image, (width, height), model.preprocessing, border)
     levels = np.asarray(image).clip(0, 255) if image.mode == "F" else np.asarray(image)
     return np.broadcast_to(np.atleast_3d(levels), (height, width, channels)) / np.float32(255)
 
 
-def fit_pixels(pixels: np.ndarray, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
-    """A data set's image, resized only if it does not have the model's size."""
-    (image,) = check_images(pixels[None], None)
+def fit_pixels(pixels: Any, model: Classifier) -> np.ndarray:
+    """A data set's array, or Pillow image, resized only if it lacks the model's size."""
+    if isinstance(pixels, Image.Image):
+        picture = decode(pixels.copy(), model.preprocessing.pixel_range)
+        return _to_pixels(picture, model, is_fitted=True)
+    (image,) = check_images(pixels[None], pixels.shape)
     if image.shape == model.input_shape:
         return image
-    return _to_pixels(to_picture(image), model, fit, is_fitted=True)
+    if image.shape[2] not in (1, 3):
+        raise ValueError(f"The model takes images of {model.input_shape}, not {image.shape}.")
+    return _to_pixels(to_picture(image), model, is_fitted=True)
 
 
-def load_image(path: PathLike, model: Classifier, *, fit: Fit | None = None) -> np.ndarray:
+def load_image(path: PathLike, model: Classifier) -> np.ndarray:
     """One file as (H, W, C). See `load_images`."""
-    shape = photograph_shape(model)
-    model.preprocessing.with_fit(fit)  # a bad `fit` is not the file's fault
+    is_array = Path(path).suffix.lower() == ".npy"
+    shape = input_shape_of(model) if is_array else photograph_shape(model)
     try:
-        if Path(path).suffix.lower() == ".npy":
+        if is_array:
             return check_images(np.load(path, mmap_mode="r")[None], shape)[0].copy()
-        with Image.open(path, formats=FORMATS) as file:
-            if (size := file.width * file.height) > MAX_PIXELS:
-                raise ValueError(f"it has {size:,} pixels, over the limit of {MAX_PIXELS:,}.")
-            with _TURN if size > _LARGE_PIXELS else nullcontext():
-                return _to_pixels(image := _decode(file), model, fit, _FITTED in image.info.items())
+        with (
+            Image.open(path, formats=FORMATS) as file,
+            _TURN if _check_size(file) > _LARGE_PIXELS else nullcontext(),
+        ):
+            image = decode(file, model.preprocessing.pixel_range)
+            return _to_pixels(image, model, _FITTED in image.info.items())
     except UnidentifiedImageError:
         raise UnreadableImageError(path, f"it is none of {', '.join(FORMATS)}.") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         raise UnreadableImageError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def original_size(path: PathLike, model: Classifier) -> tuple[tuple[int, int], bool]:
+    """A file's upright (width, height), and whether it is taken as it is, without fitting."""
+    height, width, _ = input_shape_of(model)
+    if Path(path).suffix.lower() == ".npy":
+        return (width, height), True
+    with Image.open(path, formats=FORMATS) as file:
+        is_sideways = file.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        size = (file.height, file.width) if is_sideways else file.size
+        return size, _FITTED in file.info.items() and size == (width, height)
+
+
+def place_boxes(
+    owner: str, boxes: Any, original: tuple[int, int], is_fitted: bool, model: Classifier
+) -> np.ndarray:
+    """`fit_boxes` for an image whose `original_size` is known."""
+    corners = check_boxes(owner, boxes).reshape(-1, 2, 2)
+    is_outside = ((corners[:, 0] >= original) | (corners[:, 1] < 0)).any(1)
+    if is_outside.any():
+        raise ValueError(
+            f"The box {corners[is_outside][0].ravel().tolist()} of {owner} lies outside that image "
+            f"of {original[0]} × {original[1]} pixels. Is it for another size or rotation?"
+        )
+    size = input_shape_of(model)[1], input_shape_of(model)[0]
+    resized, origin = (
+        (original, (0, 0)) if is_fitted else _geometry(original, size, model.preprocessing)
+    )
+    points = corners * np.divide(resized, original) - origin
+    return points.clip(0, size)[..., ::-1].reshape(-1, 4)
 
 
 def fit_boxes(
@@ -186,16 +210,7 @@ def fit_boxes(
     The boxes are in the pixels of the upright photograph, and follow the resize and the crop of
     `load_images`. One that the crop removes becomes empty.
     """
-    corners = check_boxes(os.fspath(path), boxes)
-    height, width, _ = photograph_shape(model)
-    with Image.open(path, formats=FORMATS) as file:
-        is_sideways = file.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-        original = (file.height, file.width) if is_sideways else file.size
-        is_fitted = _FITTED in file.info.items() and original == (width, height)
-    how = model.preprocessing.with_fit(fit)
-    resized, origin = (original, (0, 0)) if is_fitted else _geometry(original, (width, height), how)
-    points = corners.reshape(-1, 2, 2) * np.divide(resized, original) - origin
-    return points.clip(0, (width, height))[..., ::-1].reshape(-1, 4)
+    return place_boxes(os.fspath(path), boxes, *original_size(path, model), model.with_fit(fit))
 
 
 def save_image(pixels: Any, path: PathLike) -> None:
@@ -206,6 +221,8 @@ def save_image(pixels: Any, path: PathLike) -> None:
     (image,), suffix = check_images(np.asarray(pixels)[None], None), Path(path).suffix.lower()
     if suffix not in (".png", ".npy"):
         raise ValueError(f"Only .png and .npy keep an image exactly, not {os.fspath(path)}.")
+    if suffix == ".png" and image.shape[2] not in (1, 3):
+        raise ValueError(f"A PNG holds 1 or 3 channels, not {image.shape[2]}. Save a .npy.")
     if suffix == ".png" and not is_8_bit(image[None])[0]:
         raise ValueError("A PNG would round this image. Attack with quantize=True, or save a .npy.")
     with replacing(path) as temporary, temporary.open("wb") as file:
@@ -219,21 +236,26 @@ def save_image(pixels: Any, path: PathLike) -> None:
 
 
 def load_images(
-    paths: PathLike | Iterable[PathLike], model: Classifier, *, fit: Fit | None = None
+    paths: PathLike | Iterable[PathLike],
+    model: Classifier,
+    *,
+    fit: Fit | None = None,
+    pixel_range: tuple[float, float] | None = None,
 ) -> np.ndarray:
     """Read files as float32 (N, H, W, C) in [0, 1], resized and cropped as the weights expect.
 
     EXIF rotation is applied, and transparency is laid on white. With `fit="squash"` or `"pad"` the
     whole picture is kept. What `save_image` wrote for this size is not resized again. A file
-    that cannot be read raises `UnreadableImageError`.
+    that cannot be read raises `UnreadableImageError`. So does a nearly black one of more than 8
+    bits, unless `pixel_range` gives its values of black and white.
     """
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not paths:
         raise ValueError("There are no images.")
-    shape = len(paths), *photograph_shape(model)
+    shape = len(paths), *input_shape_of(model)
     check_memory(f"Loading {len(paths):,} images at once, without `run_files`,", 4 * prod(shape))
     images = np.empty(shape, np.float32)
-    read = partial(load_image, model=model, fit=fit)
+    read = partial(load_image, model=model.with_fit(fit, pixel_range))
     for index, image in enumerate(map_in_order(read, paths, usable_cores())):
         images[index] = image
     return images

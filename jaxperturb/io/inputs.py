@@ -4,48 +4,50 @@ import mimetypes
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
-from jaxperturb.classifier import Classifier
-from jaxperturb.datasets import Dataset
-from jaxperturb.io.run_folder import ADVERSARIAL, RESTORED, is_run_folder
-
-NO_LABEL = -1
+from jaxperturb.io.decoding import FORMATS, is_stray
+from jaxperturb.io.layout import ADVERSARIAL, RESTORED, is_output_folder
 
 
 class Input(NamedTuple):
-    """An image file.
+    """One image of a run.
 
     Attributes:
-        path: As the user reaches it.
+        path: As the user reaches it. For an image of a data set, the set's name and its index.
         name: Unique within the run, and safe as a file name.
         id: Seeds the image's noise. It follows from the path below the folder that was named, or
             from the file's own name, so it does not change with the other inputs.
         folder: The first folder below the one that was named, or else the file's own.
-        label: Its true class, if that is known.
-        pixels: The image itself, if it is from a data set and has no file.
+        label: Its true class, or another head's label. None if that is not known.
+        label_source: Where the label is from, in words.
+        pixels: Returns the image, if it is from a data set and has no file.
+        origin: For an image that an earlier run saved, the input that it was made from.
     """
 
     path: Path
     name: str
     id: int
     folder: str = ""
-    label: int = NO_LABEL
-    pixels: np.ndarray | None = None
+    label: Any = None
+    label_source: str = ""
+    pixels: Callable[[], Any] | None = None
+    origin: Path | None = None
 
 
 def _is_meant_as_image(path: Path) -> bool:
     """Formats that cannot be read count too, so that they are reported and not passed over."""
-    kind, _ = mimetypes.guess_type(path.name)
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return path.absolute().parent.name in (ADVERSARIAL, RESTORED)
-    return not suffix or suffix in Image.registered_extensions() or str(kind).startswith("image/")
+    if not suffix:
+        return not is_stray(path)  # such as a README or a LICENSE
+    kind, _ = mimetypes.guess_type(path.name)
+    return Image.registered_extensions().get(suffix) in FORMATS or str(kind).startswith("image/")
 
 
 def _raise(error: OSError) -> None:
@@ -57,7 +59,7 @@ def _walk(folder: Path) -> Iterator[Path]:
     visited = set()
     for directory, subfolders, files in os.walk(folder, onerror=_raise, followlinks=True):
         here = Path(directory)
-        if here.resolve() in visited or (here != folder and is_run_folder(here)):
+        if here.resolve() in visited or (here != folder and is_output_folder(here)):
             subfolders.clear()
             continue
         visited.add(here.resolve())
@@ -89,18 +91,3 @@ def find_inputs(arguments: Sequence[Path]) -> tuple[list[Input], list[Path]]:
         for number, (path, relative) in enumerate(relative_paths.values(), 1)
     ]
     return inputs, skipped
-
-
-def dataset_inputs(name: str, dataset: Dataset, model: Classifier) -> list[Input]:
-    """Each image's id is its position, and its label is in the model's order of classes."""
-    dataset.check(name)
-    names, known = list(dataset.class_names or ()), model.class_names or ()
-    if names and len(names) != model.class_count():
-        raise ValueError(f"{name} has {len(names)} classes, and the model {model.class_count()}.")
-    if names and set(known) == set(names):
-        dataset = dataset._replace(labels=np.take([known.index(n) for n in names], dataset.labels))
-    digits = len(str(len(dataset.labels)))
-    return [
-        Input(Path(name, str(index)), f"{index:0{digits}}", index, label=int(label), pixels=image)
-        for index, (image, label) in enumerate(zip(dataset.images, dataset.labels, strict=True))
-    ]

@@ -1,214 +1,195 @@
-"""Each image's true class, from class folders or from a table as people save it."""
+"""Each image's true label, from the text that class folders or a table give for it."""
 
-import csv
-import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import dropwhile
 from pathlib import Path
-from typing import NamedTuple
-from unicodedata import normalize
+from typing import Any, NamedTuple
 
+from jaxperturb.checks import some
 from jaxperturb.classes import find_class
 from jaxperturb.io.files import PathLike
-from jaxperturb.io.images import is_stray
-from jaxperturb.io.inputs import NO_LABEL, Input
+from jaxperturb.io.images import is_unreadable
+from jaxperturb.io.inputs import Input
+from jaxperturb.io.label_tables import read_label_table
 
 FOLDERS = "folders"
-MAX_TABLE_BYTES = 256 * 2**20
-SEPARATORS = ",;\t| "
-# A column of labels goes by one of these names, in this order of preference.
-_HEADINGS = ("label", "labels", "class", "target", "category", "y")
+TEST_SPLITS = ("test", "testing", "val", "valid", "validation")
+TRAIN_SPLITS = ("train", "training")
+
+
+def _number(text: str) -> float | None:
+    """Spreadsheets and NumPy write whole numbers as 2.0, 2,0 or 2.000e+00. 1,000 is not 1."""
+    is_number = re.fullmatch(r"[-+]?(\d+(\.\d*|,\d\d?|,\d{4,})?|\.\d+)([eE][-+]?\d{1,2})?", text)
+    return float(text.replace(",", ".")) if is_number else None
+
+
+@cache
+def _numeric_names(names: tuple[str, ...]) -> dict[float, int]:
+    return {
+        number: index for index, name in enumerate(names) if (number := _number(name)) is not None
+    }
 
 
 class Classes(NamedTuple):
-    """A model's classes. `wordnet_ids` is called only for ImageNet's folder names."""
+    """A model's outputs, as text names them.
+
+    Attributes:
+        wordnet_ids: Called only for ImageNet's folder names.
+        task: That of the model's head.
+        offset: Added to each label that is a class index.
+    """
 
     size: int
     names: Sequence[str] | None
     wordnet_ids: Callable[[int], Sequence[str]]
+    task: str = "softmax"
+    offset: int = 0
 
-    def indices(self, labels: Sequence[str]) -> dict[str, int]:
-        """Labels are indices, names or WordNet ids. Names that look like numbers come first."""
-        names = list(self.names or ())
-        if set(labels) <= set(names):
-            return {label: find_class(label, names) for label in set(labels)}
-        return {label: self._index(label) for label in dict.fromkeys(labels)}
-
-    def _index(self, label: str) -> int:
-        # Spreadsheets and NumPy write whole numbers as 2.0, 2,0 or 2.000e+00. 1,000 is not 1.
-        is_number = re.fullmatch(r"[-+]?\d+(\.\d*|,00?)?([eE][-+]?\d{1,2})?", label)
-        if is_number and (number := float(label.replace(",", "."))).is_integer():
-            if not 0 <= number < self.size:
-                raise ValueError(
-                    f"Label {label} is out of range: the model's classes are 0 to {self.size - 1}."
-                )
-            return int(number)
-        if re.fullmatch(r"[nN]\d{8}", label) and label not in (self.names or ()):
+    def index(self, text: str) -> int:  # type: ignore[override]
+        """From an index, a name or a WordNet id. Where classes have numbers as names, those count."""
+        names = tuple(self.names or ())
+        if text in names:
+            return find_class(text, names)
+        if (number := _number(text)) is not None and number.is_integer():
+            return self._numbered(int(number) + self.offset, text, _numeric_names(names))
+        # Kaggle's ImageNet table follows an id with its boxes.
+        if match := re.fullmatch(r"(n\d{8})(( \d+){4}( \1( \d+){4})*)?", text.lower()):
             known = self.wordnet_ids(self.size)
-            if label.lower() not in known:
-                raise ValueError(f"{label} is not among the model's {self.size} classes.")
-            return known.index(label.lower())
-        return find_class(label, self.names)
+            if match[1] not in known:
+                raise ValueError(f"{match[1]} is not among the model's {self.size} classes.")
+            return known.index(match[1])
+        return find_class(text, names)
+
+    def _numbered(self, number: int, text: str, by_name: dict[float, int]) -> int:
+        if by_name and number not in by_name:
+            raise ValueError(f"The model's classes are named by numbers, and none is named {text}.")
+        if not by_name and not 0 <= number < self.size:
+            hint = " If labels count from 1, give --label-offset -1." if number == self.size else ""
+            raise ValueError(
+                f"Label {text} is out of range: the model's classes are 0 to {self.size - 1}.{hint}"
+            )
+        return by_name.get(number, number)
+
+    def label(self, cells: Sequence[str]) -> Any:
+        """One image's label from all its cells of a table, or None if they hold none."""
+        if self.task == "multilabel":
+            on = {index for cell in cells for index in self._several(cell)}
+            return tuple(int(index in on) for index in range(self.size))
+        read: Any = self._values if self.task == "regression" else self.index
+        labels = {read(cell): cell for cell in cells if cell}
+        if len(labels) > 1:
+            raise ValueError(f"It has the labels {' and '.join(labels.values())}.")
+        return next(iter(labels), None)
+
+    def _several(self, cell: str) -> list[int]:
+        """Labels that are on, between semicolons or bars, or else between commas or spaces."""
+        for pattern in (r"[;|]", r"[;|,]"):
+            try:
+                return [
+                    self.index(part.strip()) for part in re.split(pattern, cell) if part.strip()
+                ]
+            except ValueError:
+                continue
+        return [self.index(part) for part in re.split(r"[;|,\s]+", cell) if part]
+
+    def _values(self, cell: str) -> tuple[float | None, ...]:
+        values = tuple(map(_number, re.split(r"[;|\s]+", cell)))
+        if None in values or len(values) != self.size:
+            raise ValueError(f"The label {cell!r} is not {self.size} number(s).")
+        return values
 
 
-def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[int]:
+def _readable_folders(inputs: Sequence[Input]) -> list[str]:
+    found: set[str] = set()
+    for item in inputs:
+        if item.folder not in found and not is_unreadable(item.path):
+            found.add(item.folder)
+    return sorted(found)
+
+
+def _refuse_splits(inputs: Sequence[Input], folders: Sequence[str]) -> None:
+    """`data/train/cat` and `data/val/cat` would give the classes "train" and "val"."""
+    are_splits = all(name.lower() in TRAIN_SPLITS + TEST_SPLITS for name in folders)
+    has_subfolders = any((item.origin or item.path).parent.name != item.folder for item in inputs)
+    if are_splits and (has_subfolders or len(folders) > 1):
+        raise ValueError(
+            f"The folders {some(folders)} are splits of a data set, not classes. Name the one to "
+            "use as the input, with a folder for each class inside it."
+        )
+
+
+def labels_from_folders(inputs: Sequence[Input], classes: Classes) -> list[Any]:
     """By each folder's name. Where the model has no names but one class for each folder, the
     folders count in sorted order, as in torchvision's ImageFolder.
     """
-    with_images: set[str] = set()
-    for item in inputs:
-        if item.folder not in with_images and not is_stray(item.path):
-            with_images.add(item.folder)
-    folders = [item.folder for item in inputs if item.folder in with_images]
-    distinct = sorted(set(folders))
-    in_order = {name: index for index, name in enumerate(distinct)}
-    can_count = not classes.names and len(distinct) == classes.size
+    folders = _readable_folders(inputs)
+    if not set(folders) <= set(classes.names or ()):
+        _refuse_splits(inputs, folders)
+    in_order = {name: index for index, name in enumerate(folders)}
+    can_count = not classes.names and len(folders) == classes.size and classes.task != "regression"
     try:
-        indices = classes.indices(folders)
+        read = classes.index if classes.task != "regression" else lambda name: classes.label([name])
+        labels = {name: read(name) for name in folders}
     except ValueError as error:
         if not can_count:
             raise ValueError(
                 f"The folder names are not classes. {error} Put the images in one folder for each "
                 "class, or give --labels a table."
             ) from error
-        indices = in_order
-    if can_count and indices != in_order:
+        labels = in_order
+    if can_count and labels != in_order and not classes.offset:
         raise ValueError(
             "The folders' numbers may be class indices, or names that ImageFolder sorted as text. "
             "List them in the model's order in a file, and pass it as --class-names."
         )
-    return [indices.get(item.folder, NO_LABEL) for item in inputs]
+    return [labels.get(item.folder) for item in inputs]
 
 
-def _path_key(text: str) -> str:
-    """The same for Windows' separators and letter case, and for macOS's decomposed accents."""
-    return posixpath.normpath(normalize("NFC", text).replace("\\", "/").casefold())
-
-
-def _endings(path: Path) -> Iterator[str]:
-    """The ways in which a table may name a file: any end of its path, with or without a suffix."""
-    parts = _path_key(str(path.absolute())).split("/")
-    for first in range(len(parts)):
-        ending = "/".join(parts[first:])
-        yield from (ending, posixpath.splitext(ending)[0])
-
-
-class _Table(NamedTuple):
-    """A reading of the file with one separator, and its column that names the most images."""
-
-    rows: list[list[str]]
-    file_column: int
-    named: int
-    is_clear: bool
-
-
-def _read(lines: Sequence[str], separator: str, known: set[str]) -> _Table:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows = [[cell.strip() for cell in row] for row in reader]
-    named: defaultdict[int, set[str]] = defaultdict(set)
-    for row in rows:
-        for index, key in enumerate(map(_path_key, row)):
-            if key in known:
-                named[index].add(key)
-    # Numbered files can be mistaken for class indices, so a heading must settle which is which.
-    numeric = {index for index, keys in named.items() if all(map(str.isdecimal, keys))}
-    headed = {_heading_in(row, _HEADINGS) for row in rows[:20]}
-    counts = {index: len(named[index]) for index in sorted(named.keys() - (numeric & headed))}
-    most = max(counts.values(), default=0)
-    best = [index for index in counts if counts[index] == most] or [0]
-    chosen = min(best, key=numeric.__contains__)
-    return _Table(rows, chosen, most, chosen not in numeric or len(best) == 1)
-
-
-def _heading_in(row: Sequence[str], headings: Sequence[str]) -> int | None:
-    """The column of the first of `headings` that the row has. A row of one cell is a title."""
-    cells = [cell.casefold() for cell in row] if sum(map(bool, row)) > 1 else []
-    return next((cells.index(heading) for heading in headings if heading in cells), None)
-
-
-def _label_column(
-    path: Path, above: list[list[str]], rows: list[list[str]], file_column: int, wanted: str | None
-) -> int:
-    for row in reversed(above):
-        column = _heading_in(row, [wanted.casefold()] if wanted else _HEADINGS)
-        if column is not None and column != file_column:
-            return column
-    if wanted:
-        raise ValueError(f"{path} has no column named {wanted!r}.")
-    filled = {column for row in rows for column, cell in enumerate(row) if cell} - {file_column}
-    if len(filled) != 1:
-        raise ValueError(
-            f"{path} has {len(filled)} columns beside the file names, and none is headed 'label'. "
-            "Head one so, or name it with --label-column."
-        )
-    return filled.pop()
-
-
-def labels_from_table(
-    path: Path, inputs: Sequence[Input], classes: Classes, column: str | None = None
-) -> list[int]:
-    """From rows of a file and its label. Titles, blanks and other files' rows are passed over."""
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise ValueError(
-            f"{path} is over {MAX_TABLE_BYTES >> 20} MB, too large for a table of labels."
-        )
+def _table_labels(
+    path: Path, inputs: Sequence[Input], classes: Classes, column: str | None
+) -> tuple[list[Any], str]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    owners: defaultdict[str, set[int]] = defaultdict(set)
-    for number, item in enumerate(inputs):
-        for ending in _endings(item.path):
-            owners[ending].add(number)
-    try:
-        readings = (_read(lines, separator, set(owners)) for separator in SEPARATORS)
-        table = max(readings, key=lambda reading: reading.named)
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a table: {error}.") from None
-    keys = [_path_key("".join(row[table.file_column :][:1])) for row in table.rows]
-    matches = [line for line, key in enumerate(keys) if key in owners]
-    if not matches:
-        raise ValueError(f"No column of {path} names any of the images, such as {inputs[0].path}.")
-    if not table.is_clear:
-        raise ValueError(
-            f"Either of two columns in {path} could name the numbered files. Head one 'label'."
+        cells, source = read_label_table(
+            path, [item.origin or item.path for item in inputs], column
         )
-    rows = [table.rows[line] for line in matches]
-    label_column = _label_column(path, table.rows[: matches[0]], rows, table.file_column, column)
-
-    given: dict[int, list[str]] = defaultdict(list)
-    for line, row in zip(matches, rows, strict=True):
-        first, *others = sorted(owners[keys[line]])
-        if others:
-            raise ValueError(
-                f"{row[table.file_column]!r} in {path} could be {inputs[first].path} or "
-                f"{inputs[others[0]].path}. Give its folder too."
-            )
-        given[first] += filter(None, row[label_column:][:1])
-    unlabelled = (item.path for number, item in enumerate(inputs) if not given[number])
-    # A stray file that is no image gets its own row of the results, and needs no label.
-    if missing := list(dropwhile(is_stray, unlabelled)):
-        raise ValueError(f"{path} has no label for {len(missing)} image(s), such as {missing[0]}.")
-    try:
-        indices = classes.indices([label for labels in given.values() for label in labels])
-    except ValueError as error:
-        raise ValueError(f"In {path}: {error}") from error
-    for number, labels in given.items():
-        if len({indices[label] for label in labels}) > 1:
-            raise ValueError(
-                f"{path} gives {inputs[number].path} the labels {' and '.join(labels)}."
-            )
-    return [indices[own[0]] if (own := given[n]) else NO_LABEL for n in range(len(inputs))]
+    except ValueError:
+        if not any(item.origin for item in inputs):
+            raise
+        cells, source = read_label_table(path, [item.path for item in inputs], column)
+    read, labels = cache(classes.label), [None] * len(inputs)
+    for number, own in cells.items():
+        try:
+            labels[number] = read(tuple(own))
+        except ValueError as error:
+            raise ValueError(f"In {path}, for {inputs[number].path}: {error}") from error
+    return labels, source
 
 
 def labelled(
-    inputs: Sequence[Input], classes: Classes, labels: PathLike, column: str | None
+    inputs: Sequence[Input],
+    classes: Classes,
+    labels: PathLike,
+    column: str | None,
+    *,
+    may_omit: bool = False,
 ) -> list[Input]:
-    """The inputs with their labels, from the table at `labels`, or from their folders."""
+    """The inputs with their labels, from the table at `labels`, or from their folders.
+
+    An image without one is refused, or with `may_omit` left out. A file that cannot be read
+    gets its own row of the results, and needs none.
+    """
     if labels == FOLDERS:
-        found = labels_from_folders(inputs, classes)
+        found, source = labels_from_folders(inputs, classes), "the class folders"
     else:
-        found = labels_from_table(Path(labels), inputs, classes, column)
-    return [item._replace(label=label) for item, label in zip(inputs, found, strict=True)]
+        found, source = _table_labels(Path(labels), inputs, classes, column)
+    pairs = zip(inputs, found, strict=True)
+    result = [item._replace(label=label, label_source=source) for item, label in pairs]
+    if may_omit:
+        return [item for item in result if item.label is not None]
+    if missing := list(dropwhile(is_unreadable, (i.path for i in result if i.label is None))):
+        raise ValueError(
+            f"{labels} has no label for {len(missing)} image(s), such as {missing[0]}."
+        )
+    return result

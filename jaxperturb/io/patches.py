@@ -1,6 +1,8 @@
 """A patch as a PNG: its mask is the alpha channel, and its target a text chunk."""
 
 import json
+from collections.abc import Collection
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.io.images import to_picture
 
 _TARGET = "jaxperturb target"
+_TRAINED_ON = "jaxperturb trained on"
 
 
 def patch_picture(patch: Patch) -> Image.Image:
@@ -21,15 +24,26 @@ def patch_picture(patch: Patch) -> Image.Image:
     return picture
 
 
-def save_patch(patch: Patch, path: PathLike) -> None:
-    """Write one patch as a PNG, which `load_patch` reads back exactly, without its history."""
+def save_patch(patch: Patch, path: PathLike, trained_on: Collection[int | None] = ()) -> None:
+    """Write one patch as a PNG, which `load_patch` reads back exactly, without its history.
+
+    `trained_on` holds the CRC-32 of each file that it was trained on, for the `patch` command.
+    """
     picture, note = patch_picture(patch), PngImagePlugin.PngInfo()
     note.add_text(_TARGET, json.dumps(np.asarray(patch.target).tolist()))
+    if checksums := sorted(own for own in trained_on if own is not None):
+        note.add_text(_TRAINED_ON, json.dumps(checksums))
     with replacing(path) as temporary:
         picture.save(temporary, "PNG", pnginfo=note)
 
 
-def load_patch(path: PathLike, target: int | float | None = None) -> Patch:
+def training_images(path: PathLike) -> set[int | None]:
+    """The checksums that `save_patch` was given."""
+    with Image.open(path, formats=["PNG"]) as file:
+        return set(json.loads(file.info.get(_TRAINED_ON, "[]")))
+
+
+def load_patch(path: PathLike, target: Any = None) -> Patch:
     """Read a PNG as a patch. One that `save_patch` did not write needs its `target` index."""
     with Image.open(path, formats=["PNG"]) as file:
         if file.mode.startswith("I"):

@@ -1,6 +1,6 @@
 """Line plots. Matplotlib takes half a second to import, so import this only to draw one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -28,9 +28,12 @@ def loss_plot(history: Mapping[str, np.ndarray]) -> Image.Image:
 
 
 def line_plots(
-    x: np.ndarray, x_label: str, panels: Mapping[str, Mapping[str, np.ndarray]]
+    x: np.ndarray,
+    x_label: str,
+    panels: Mapping[str, Mapping[str, np.ndarray]],
+    x_names: Sequence[str] = (),
 ) -> Image.Image:
-    """A panel for each y label, with a named line for each series."""
+    """A panel for each y label, with a named line for each series. `x_names` mark the points."""
     figure = Figure((5.2 * len(panels), 3.8), dpi=100, layout="constrained")
     (row,) = figure.subplots(1, len(panels), squeeze=False)
     for axes, (y_label, lines) in zip(row, panels.items(), strict=True):
@@ -39,5 +42,11 @@ def line_plots(
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.3)
         axes.locator_params("x", nbins=6)
+        if x_names:
+            marked = [0]
+            for index in range(1, len(x)):
+                if x[index] - x[marked[-1]] > np.ptp(x) / 9:  # so that their text does not overlap
+                    marked.append(index)
+            axes.set_xticks(x[marked], [x_names[index] for index in marked])
         axes.legend()
     return render(figure)

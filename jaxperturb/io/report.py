@@ -1,36 +1,47 @@
 """`report.html`: one page that needs no network, with the run's rows as data for its gallery."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import isfinite
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader
 
 from jaxperturb.classes import short_name
 from jaxperturb.io.batches import COMMON_COLUMNS, FAILED, OK, UNREADABLE
 from jaxperturb.io.files import replacing
-from jaxperturb.io.job import Job, Summary
+from jaxperturb.io.job import Job, Row, Summary
 from jaxperturb.io.journal import Record
-from jaxperturb.io.run_folder import PICTURES, REPORT
+from jaxperturb.io.layout import PICTURES, REPORT
+from jaxperturb.io.pictures import heat_map, panel_pitch
+from jaxperturb.io.wording import as_typed
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, float):
-        return float(f"{value:.4g}") if isfinite(value) else None
-    return value
+    """With all its digits, so that the page sorts and filters as results.csv would."""
+    return None if isinstance(value, float) and not isfinite(value) else value
 
 
-def _card(record: Record, job: Job) -> list[Any]:
+def _class_of(row: Row, job: Job, shared_names: Collection[str]) -> str:
+    """The class that the gallery files an image under. Two classes of one name stay two."""
+    cells = (row.get(column) for column in ("label", "target", "prediction"))
+    cell = next((cell for cell in cells if cell is not None), None)
+    if cell is None or job.head.task == "regression":
+        return ""
+    return f"{name} (class {cell})" if (name := job.words(cell)) in shared_names else name
+
+
+def _card(record: Record, job: Job, shared_names: Collection[str]) -> list[Any]:
     """In the order that report.js reads."""
     row = record["row"]
-    verdict = job.verdict(row) if row["status"] == OK else row["status"]
-    classes = [row.get(column) for column in ("label", "target", "prediction")]
-    index = next((index for index in classes if index is not None), None)
-    name = "" if index is None else short_name(index, job.model.class_names)
+    verdict, caption = (
+        (job.verdict(row), job.caption(row)) if row["status"] == OK else (row["status"], "")
+    )
     figures = [path for path in record["files"] if path.startswith(f"{PICTURES}/")]
-    return [verdict, name, record["preview"], figures, *map(_cell, row.values())]
+    name = _class_of(row, job, shared_names)
+    return [verdict, name, caption, record["preview"], figures, *map(_cell, row.values())]
 
 
 def write_report(
@@ -42,22 +53,31 @@ def write_report(
     records: Iterable[Record],
 ) -> None:
     height, width, _ = settings["input_shape"]
+    names = Counter(short_name(i, job.model.class_names) for i in range(job.model.class_count()))
+    shared_names = {name for name, count in names.items() if count > 1}
+    colours = (255 * heat_map(np.linspace(0, 1, 9))).round().astype(int).tolist()
     page = Environment(loader=PackageLoader("jaxperturb.io"), autoescape=True).get_template(REPORT)
     chunks = page.generate(
         title=" ".join(filter(None, map(settings.get, ("command", "method")))),
         model=(settings["model"] or {}).get("model"),
         done=statuses[OK],
         total=statuses.total(),
+        headline=job.headline(),
         summary=summary,
+        as_typed=as_typed,
+        colours=colours if job.shows_heat_maps else None,
         settings=settings,
         legend=job.legend,
         layout={
             "columns": [*COMMON_COLUMNS, *job.columns],
             "verdicts": [UNREADABLE, FAILED, *job.verdicts],
-            "scores": job.scores,
+            "scores": list(job.scores.items()),
+            "pitch": panel_pitch(height, width),
+            "figures": settings["figures"],
+            "drawsFigures": settings["command"] != "evaluate",
             "aspect": width / height,
         },
-        cards=(_card(record, job) for record in records),
+        cards=(_card(record, job, shared_names) for record in records),
     )
     with (
         replacing(folder / REPORT) as path,

@@ -1,7 +1,6 @@
 """`run_files`: what the commands do, from Python."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import jax
 from jaxperturb.attack.robustness import robustness
 from jaxperturb.batching import Progress
 from jaxperturb.classifier import Classifier
-from jaxperturb.datasets import Dataset
 from jaxperturb.defend.removal import remove_patch
 from jaxperturb.io.attack_job import ATTACKERS, AttackJob
 from jaxperturb.io.boxes import BoxFile
@@ -19,12 +17,12 @@ from jaxperturb.io.defend_job import DefendJob
 from jaxperturb.io.evaluate_job import EvaluateJob
 from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
 from jaxperturb.io.files import PathLike
-from jaxperturb.io.inputs import dataset_inputs, find_inputs
 from jaxperturb.io.job import Job
-from jaxperturb.io.labels import Classes, labelled
-from jaxperturb.io.run_folder import DEFAULT_FIGURES, Share, is_run_folder
+from jaxperturb.io.layout import DEFAULT_FIGURES, is_run_folder
+from jaxperturb.io.run_folder import Share
 from jaxperturb.io.runner import Observer, Plan, run_job
 from jaxperturb.io.saved_run import SavedRun, load_run
+from jaxperturb.io.sources import OWN_LABELS, Selection, Source
 from jaxperturb.preprocessing import Fit
 
 
@@ -52,14 +50,18 @@ def _job(method: Callable[..., Any], model: Classifier, seed: int, **settings: A
 def run_files(
     method: Callable[..., Any],
     model: Classifier,
-    inputs: PathLike | Iterable[PathLike] | Dataset,
+    inputs: Any,
     out: PathLike,
     *,
     labels: PathLike | None = None,
     label_column: str | None = None,
+    label_offset: int | None = None,
+    split: str | None = None,
+    limit: int | None = None,
     wordnet_ids: Sequence[str] = (),
     seed: int = 0,
     fit: Fit | None = None,
+    pixel_range: tuple[float, float] | None = None,
     figures: int = DEFAULT_FIGURES,
     save_every: int | None = None,
     overwrite: bool = False,
@@ -73,29 +75,35 @@ def run_files(
 
     Args:
         method: An explainer, an attack, `robustness` or `remove_patch`.
-        inputs: Files and folders, or a `Dataset` in memory.
-        labels, label_column: A table of files and classes and its column, or "folders".
+        inputs: Files and folders; a table of files and labels; an .npz; a `Dataset`; or a PyTorch
+            Dataset or DataLoader of pixels in [0, 1], without its normalisation.
+        labels, label_column: A table of files and classes and its column, or "folders". A data set
+            brings its own labels, which "none" leaves out.
+        label_offset: Added to class indices, such as -1 for labels that count from 1. Without
+            it, labels that fit far better when shifted are refused.
+        split: "test" (the default) or "train", of an .npz.
+        limit: Take a sample of this many images over all classes, drawn with `seed`.
+        fit, pixel_range: As in `load_images`.
         wordnet_ids: For labels such as n01440764: `torch_bridge.wordnet_ids(1000)`.
         figures: How many of the first images get large pictures.
         save_every: The images in a batch, which is the most that a crash loses.
-        overwrite: Start anew, whatever run `out` holds.
+        overwrite: Start anew. The run that `out` holds is replaced once the new one is whole.
         share: This host's number and the count of hosts. By default those of `jax.distributed`.
         progress: Called with the images done and to do on this host.
         settings: The method's own. Explainers also take `target`, `scores` and `boxes` (a JSON
             file), attacks `target`, `random_target` and `floats`, and `robustness` `save_examples`.
     """
-    if isinstance(inputs, Dataset):
-        items = dataset_inputs("dataset", inputs.loaded(), model)
-    else:
-        paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        items, _ = find_inputs([Path(path) for path in paths])
-    if labels is not None:
-        classes = Classes(model.class_count(), model.class_names, lambda size: wordnet_ids)
-        items = labelled(items, classes, labels, label_column)
+    model = model.with_fit(fit, pixel_range)
+    if labels is None and method is remove_patch:
+        labels = OWN_LABELS
+    selection = Selection(
+        labels, label_column, label_offset, split, limit, seed, method is robustness
+    )
+    items = Source(inputs).inputs(model, selection, lambda size: wordnet_ids)
     if settings.get("boxes"):
-        settings["boxes"] = BoxFile(Path(settings["boxes"]), items, fit)
+        settings["boxes"] = BoxFile(Path(settings["boxes"]), items, model)
     hosts = Share(*(share or (jax.process_index(), jax.process_count())))
-    plan = Plan(Path(out), overwrite, fit, figures, save_every, hosts)
+    plan = Plan(Path(out), overwrite, figures, save_every, hosts)
     run_job(_job(method, model, seed, **settings), items, plan, _Telling(progress))
     # A host without a share may be done before any other has begun.
     return load_run(out) if is_run_folder(Path(out)) else SavedRun(Path(out), {}, [], None)

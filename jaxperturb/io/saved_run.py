@@ -10,7 +10,8 @@ from PIL import Image
 
 from jaxperturb.io.files import PathLike
 from jaxperturb.io.journal import Journal
-from jaxperturb.io.run_folder import ARRAYS, JOURNAL, SUMMARY, read_settings
+from jaxperturb.io.layout import ARRAYS, JOURNAL, SUMMARY, read_settings, run_mark
+from jaxperturb.io.replacement import Replacement
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class SavedRun:
 def load_run(path: PathLike) -> SavedRun:
     """Read a run folder, finished or not. Arrays stay on disk until they are asked for."""
     path = Path(path)
-    settings, rows = read_settings(path), list(Journal(path / JOURNAL).rows())
+    Replacement(path).finish()  # in case a crash has cut one short
+    settings = read_settings(path)
+    rows = list(Journal(path, run_mark(settings)).rows())
     summary = json.loads((path / SUMMARY).read_bytes()) if (path / SUMMARY).exists() else None
     if summary and len(rows) < settings["inputs"]:
         raise ValueError(f"{path} lacks rows in its folder {JOURNAL}, from which they are read.")

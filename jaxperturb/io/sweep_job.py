@@ -3,7 +3,7 @@
 import inspect
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,18 @@ from jaxperturb.attack.search import Attack
 from jaxperturb.batching import Progress
 from jaxperturb.classifier import Classifier
 from jaxperturb.defend.removal import remove_patch
-from jaxperturb.explain.scores import score_maps
+from jaxperturb.explain.scores import SCORES, score_maps
 from jaxperturb.io import pictures
 from jaxperturb.io.attack_job import ATTACKERS
 from jaxperturb.io.boxes import BoxFile
-from jaxperturb.io.explain_job import EXPLAINERS
-from jaxperturb.io.inputs import NO_LABEL, Input
+from jaxperturb.io.defend_job import defence_changed
+from jaxperturb.io.explain_job import EXPLAINERS, explainer_changed
+from jaxperturb.io.files import replacing
+from jaxperturb.io.inputs import Input
 from jaxperturb.io.job import Job, Outcome, Row, Summary
-from jaxperturb.io.run_folder import PICTURES, SWEEP_SHEET, SWEEP_TABLE
+from jaxperturb.io.layout import PICTURES, SWEEP_SHEET, SWEEP_TABLE
 from jaxperturb.io.tables import write_table
+from jaxperturb.io.wording import as_typed, mean_cell, rate_cell
 from jaxperturb.sweeps import Run, Sweep, sweep
 
 SWEPT: dict[str, Callable[..., Any]] = {
@@ -52,9 +55,7 @@ def _panel(run: Run, image: np.ndarray, row: int) -> tuple[np.ndarray, str]:
 
 def _title(run: Run, with_seed: bool) -> str:
     settings = run.settings | {"seed": run.seed} if with_seed else run.settings
-    return "\n".join(
-        f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in settings.items()
-    )
+    return "\n".join(f"{name} {as_typed(value)}" for name, value in settings.items())
 
 
 def contact_sheet(found: Sweep, rows: Sequence[int] = range(SHEET_IMAGES)) -> Image.Image:
@@ -64,7 +65,7 @@ def contact_sheet(found: Sweep, rows: Sequence[int] = range(SHEET_IMAGES)) -> Im
     lines = [("image", [(found.images[row], "") for row in rows])]
     for run in runs:
         lines.append((_title(run, with_seed), [_panel(run, found.images[r], r) for r in rows]))
-    return pictures.grid_of(lines)
+    return pictures.grid_of(lines, hasattr(runs[0].result, "saliency"))
 
 
 class SweepJob(Job):
@@ -72,7 +73,6 @@ class SweepJob(Job):
 
     columns = ("runs",)
     verdicts = ("swept",)
-    scores = ()
     legend = "Each image, and its first run."
 
     def __init__(
@@ -81,11 +81,13 @@ class SweepJob(Job):
         method: str,
         values: Mapping[str, Sequence[Any]],
         seeds: int,
-        target: int | str | None,
+        target: Any,
         scores: bool,
         boxes: BoxFile | None,
     ) -> None:
-        self.model, self.function, self.boxes = model, SWEPT[method], boxes
+        super().__init__(model)
+        self.function, self.boxes, self.scores = SWEPT[method], boxes, {}
+        self.shows_heat_maps = method in EXPLAINERS
         self.options = {
             "grid": {name: own for name, own in values.items() if len(own) > 1},
             "seeds": range(seeds),
@@ -103,25 +105,65 @@ class SweepJob(Job):
             "boxes": boxes and boxes.fingerprint,
         }
 
+    def headline(self) -> str:
+        lists = (
+            f"{name} {', '.join(map(as_typed, own))}" for name, own in self.settings["set"].items()
+        )
+        return (
+            f"A sweep of {self.settings['method']} over {'; '.join(lists)}, with "
+            f"{self.settings['seeds']} seed(s)."
+        )
+
+    def changed_since_format_1(self) -> str | None:
+        if self.settings["method"] in ATTACKERS:
+            return "a sweep of attacks now marks the images that needed none"
+        if self.function is remove_patch:
+            return defence_changed(self.model, self.options.get("preset"))
+        return explainer_changed(
+            self.model, self.settings["method"], self.options, bool(self.boxes)
+        )
+
+    def _classes(self, inputs: Sequence[Input]) -> Any:
+        """The method's third argument, if it has one."""
+        target, labels = self.settings["target"], self.labels(inputs)
+        if self.settings["method"] in ATTACKERS:
+            return labels if target is None else self.check_labels("--target", target, len(inputs))
+        if self.function is remove_patch or target is not None or labels is None:
+            return target
+        return self.head.target_of(labels)
+
+    def _more_cells(self, found: Sweep, classes: Any) -> Iterator[Row]:
+        """For each row of the sweep's table: whether an attack's goal was met before it began."""
+        for run in found.runs:
+            if not isinstance(run.result, Attack):
+                yield from [{}] * len(found.images)
+                continue
+            logits = run.result.input_logits
+            holds = self.head.agrees(
+                logits, self.head.predict(logits) if classes is None else classes
+            )
+            yield from (
+                {"already": bool(own)} for own in holds == (self.settings["target"] is not None)
+            )
+
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        labels = [item.label for item in inputs]
-        score = partial(
-            score_maps, boxes=self.boxes.fitted(inputs, self.model) if self.boxes else None
-        )
+        classes = self._classes(inputs)
+        score = partial(score_maps, boxes=self.boxes.fitted(inputs) if self.boxes else None)
         found = sweep(
             self.function,
             self.model,
             images,
-            self.settings["target"] if NO_LABEL in labels else labels,
+            classes,
             score=score if self.settings["scores"] else None,
             ids=[item.id for item in inputs],
             progress=progress,
             **self.options,
         )
         details = defaultdict(list)
-        for line in found.table():
+        for line, more in zip(found.table(), self._more_cells(found, classes), strict=True):
+            line |= more
             details[line.pop("image")].append(line)
 
         def outcome(row: int) -> Outcome:
@@ -142,8 +184,36 @@ class SweepJob(Job):
             for line in row["details"]
         ]
         write_table(folder / SWEEP_TABLE, list({name: 0 for row in table for name in row}), table)
-        sheets = sorted((folder / PICTURES).glob("*/batch.png"))[:1]
-        for sheet in sheets:
-            shutil.copyfile(sheet, folder / SWEEP_SHEET)
-        lines = [f"{SWEEP_TABLE} has {len(table)} rows, one for each image and run."]
-        return Summary(lines, {"rows": len(table)}, [SWEEP_SHEET] * len(sheets))
+        first = folder / PICTURES / table[0]["name"] / "batch.png"
+        if has_sheet := first.exists():
+            with replacing(folder / SWEEP_SHEET) as path:
+                shutil.copyfile(first, path)
+        by_point = defaultdict(list)
+        for row in table:
+            by_point[tuple(row[name] for name in self.options["grid"])].append(row)
+        cells = [self._point_cells(point, own) for point, own in by_point.items()]
+        shown = [list(cells[0]), *([own.get(name, "") for name in cells[0]] for own in cells)]
+        lines = [f"{SWEEP_TABLE} has {len(table):,} rows, one for each image and run."]
+        if self.settings["seeds"] > 1:
+            lines.append("The table below is of seed 0, since other seeds add no images.")
+        return Summary(lines, {"rows": len(table)}, [SWEEP_SHEET] if has_sheet else [], shown)
+
+    def _point_cells(self, point: tuple, rows: Sequence[Row]) -> dict[str, str]:
+        """One line of the summary's table, by its headings."""
+        rows, cells = [row for row in rows if row["seed"] == 0], {}
+        for (name, typed), value in zip(self.options["grid"].items(), point, strict=True):
+            cells[name] = as_typed(next((own for own in typed if own == value), value))
+        if "success" in rows[0]:
+            rows = [row for row in rows if not row["already"]]
+            successes = sum(row["success"] for row in rows)
+            cells["success where an attack was needed (95% interval)"] = rate_cell(
+                successes, len(rows)
+            )
+        elif "found" in rows[0]:
+            cells["patch found (95% interval)"] = rate_cell(
+                sum(row["found"] for row in rows), len(rows)
+            )
+        for name in ("distance", *SCORES, "last_probability", "last_loss", "probability"):
+            if values := [row[name] for row in rows if np.isfinite(row.get(name, np.nan))]:
+                cells[f"mean {name} ± 95% interval"] = mean_cell(values)
+        return cells

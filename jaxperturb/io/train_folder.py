@@ -1,5 +1,6 @@
 """The folder that `jaxperturb train` writes, in the formats of the Gabor paper's script."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.gabor.training import Figures, Training
 from jaxperturb.io import plots
 from jaxperturb.io.files import remove_leftovers, replacing
-from jaxperturb.io.run_folder import CURVE_PLOT, CURVE_TABLE, is_run_folder
+from jaxperturb.io.layout import BEST, CURVE_PLOT, CURVE_TABLE, LAST, is_run_folder
+from jaxperturb.io.replacement import Replacement
 
-LAST, BEST, LOG = "checkpoint.pth.tar", "model_best.pth.tar", "log.txt"
+LOG = "log.txt"
 _PARAMS, _PLOT, _FILTERS = "params.txt", "training.png", "kernels_epoch_{}.pdf"
-_OUTPUTS = LAST, BEST, LOG, _PARAMS, _PLOT, _FILTERS.format("*"), CURVE_TABLE, CURVE_PLOT
+_OUTPUTS = LAST, BEST, LOG, _PARAMS, _PLOT, CURVE_TABLE, CURVE_PLOT
 _LOG_COLUMNS = ("Learning Rate", "Train Loss", "Valid Loss", "Train Acc.", "Valid Acc.")
 
 
@@ -25,32 +27,60 @@ def read_log(path: Path) -> list[Figures]:
 
 
 class TrainFolder:
-    """Nothing on disk changes until `start`. Every file is replaced whole or not at all."""
+    """Nothing on disk changes until `start`. Every file is replaced whole or not at all.
+
+    The caller holds the folder's lock.
+
+    Attributes:
+        path: Where the training writes. While it replaces another, that is a hidden folder.
+    """
 
     def __init__(self, path: Path, resumed: Path | None, *, overwrite: bool) -> None:
-        self.path = path
+        self.path, self._replacement = path, Replacement(path)
+        self._replacement.finish()
         self.continues = resumed is not None and resumed.resolve() == (path / LAST).resolve()
         if is_run_folder(path):
             raise ValueError(
                 f"{path} holds another command's results. Choose another --checkpoint."
             )
-        taken = self._existing(_OUTPUTS)
-        if taken and not (self.continues or overwrite):
+        taken = self._outputs()
+        if self.continues or not taken:
+            return
+        if LAST not in taken and BEST not in taken:
             raise ValueError(
-                f"{path} holds {taken[0].name} from before. Go on with --resume {path / LAST}, "
+                f"{path} holds {taken[0]}, but no training that wrote it. Choose another "
+                "--checkpoint."
+            )
+        if not overwrite:
+            raise ValueError(
+                f"{path} holds {taken[0]} from before. Go on with --resume {path / LAST}, "
                 "choose another --checkpoint, or add --overwrite."
             )
+        self.path = self._replacement.staging
+
+    @property
+    def is_replacing(self) -> bool:
+        return self.path == self._replacement.staging
+
+    def _outputs(self) -> list[str]:
+        """The files in the user's folder that have the names of a training's."""
+        names = sorted(path.name for path in self._replacement.folder.glob("*"))
+        return [n for n in names if n in _OUTPUTS or re.fullmatch(_FILTERS.format(r"\d+"), n)]
 
     def start(self, *, trains: bool) -> None:
-        """Clear what will no longer be true: an earlier run, or the table of a run that goes on."""
+        """Clear what will no longer be true: the table of a run that goes on."""
+        self._replacement.discard()
         self.path.mkdir(parents=True, exist_ok=True)
-        outdated = (CURVE_TABLE, CURVE_PLOT) * trains if self.continues else _OUTPUTS
-        for file in self._existing(outdated):
-            file.unlink()
-        remove_leftovers(self.path, _OUTPUTS)
+        if self.continues and trains:
+            for name in (CURVE_TABLE, CURVE_PLOT):
+                (self.path / name).unlink(missing_ok=True)
+        remove_leftovers(self.path)
 
-    def _existing(self, patterns: Sequence[str]) -> list[Path]:
-        return [file for pattern in patterns for file in self.path.glob(pattern)]
+    def publish(self) -> None:
+        """Put this training in place of the one that it replaces, once it has a model."""
+        if self.is_replacing:
+            self._replacement.commit(self._outputs())
+            self.path = self._replacement.folder
 
     def _write(self, name: str, lines: Sequence[str]) -> None:
         with replacing(self.path / name) as path:

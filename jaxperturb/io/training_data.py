@@ -1,6 +1,5 @@
-"""Training data from an .npz file or from class folders."""
+"""Training data from an .npz file, class folders or a table of labels."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,17 +7,21 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxperturb.checks import check_image_shape
 from jaxperturb.classifier import Classifier
 from jaxperturb.datasets import Dataset
+from jaxperturb.io.array_inputs import class_indices, read_npz
+from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.images import load_images
 from jaxperturb.io.inputs import find_inputs
+from jaxperturb.io.label_tables import read_label_table
+from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS
 from jaxperturb.ops.devices import MEGABYTE
 
 # Folders that decode to more than this are read again in every epoch.
 MOST_IN_MEMORY = 2048 * MEGABYTE
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
 _SMALL_SIDE, _USUAL_SIZE = 64, (224, 224)
+# Files, and the name of each one's class.
+_Listing = tuple[list[Path], list[str]]
 
 
 class ImageFiles:
@@ -26,49 +29,50 @@ class ImageFiles:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, paths: Any, image_shape: Sequence[int]) -> None:
+    def __init__(
+        self, paths: Any, image_shape: Sequence[int], pixel_range: PixelRange = None
+    ) -> None:
+        self.pixel_range = pixel_range
         self.paths = np.asarray(paths, object)
         self.shape = (len(paths), *image_shape)
 
     def __getitem__(self, rows: Any) -> "ImageFiles":
-        return ImageFiles(self.paths[rows], self.shape[1:])
+        return ImageFiles(self.paths[rows], self.shape[1:], self.pixel_range)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         sized = Classifier(lambda x: x, input_shape=self.shape[1:])
         images = np.empty(self.shape, np.uint8)
         for first in range(0, len(images), 256):  # as floats they are four times as large
             rows = slice(first, first + 256)
-            images[rows] = np.rint(255 * load_images(self.paths[rows], sized))
+            images[rows] = np.rint(
+                255 * load_images(self.paths[rows], sized, pixel_range=self.pixel_range)
+            )
         return images
 
 
-def from_npz(path: Path) -> tuple[Dataset, Dataset | None]:
-    """`x_train` and `y_train`, and perhaps `x_test`, `y_test` and the names in `classes`."""
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is missing, damaged, or not an .npz file.")
-    with np.load(path, allow_pickle=False) as file:
-        keys = {key.lower(): key for key in file}
-        names = file[keys["classes"]].astype(str).tolist() if "classes" in keys else None
+def from_npz(path: Path, pixel_range: PixelRange = None) -> tuple[Dataset, Dataset | None]:
+    """The training set, and perhaps a test set. See `read_npz` for the keys."""
 
-        def part(name: str) -> Dataset:
-            if not {f"x_{name}", f"y_{name}"} <= keys.keys():
-                raise ValueError(f"{path} needs x_{name} and y_{name}, but has {', '.join(file)}.")
-            images, labels = file[keys[f"x_{name}"]], file[keys[f"y_{name}"]]
-            images = images[..., None] if images.ndim == 3 else images
-            check_image_shape(images.shape, None)
-            images = images.astype(np.float32, copy=False) if images.dtype.kind == "f" else images
-            data = Dataset(images, labels[:, 0] if labels.shape[1:] == (1,) else labels, names)
-            data.check(name)
-            return data
+    def part(name: str) -> Dataset | None:
+        if (data := read_npz(path, name, pixel_range)) is None:
+            return None
+        if data.labels is None:
+            raise ValueError(f"{path} needs y_{name}, the labels of its {name} images.")
+        data = data._replace(labels=class_indices(data.labels))
+        data.check(name)
+        return data
 
-        return part("train"), part("test") if keys.keys() & {"x_test", "y_test"} else None
+    if (data := part("train")) is None:
+        raise ValueError(f"{path} needs x_train and y_train.")
+    return data, part("test")
 
 
-def _listed(folder: Path) -> tuple[list[Path], list[str]]:
+def _listed(folder: Path) -> _Listing:
     inputs, _ = find_inputs([folder])
     if loose := [item.path for item in inputs if item.path.parent == folder]:
         raise ValueError(
-            f"{loose[0]} is in no class folder. Each class needs a folder in {folder}."
+            f"{loose[0]} is in no class folder. Each class needs a folder in {folder}, or give "
+            "--labels a table."
         )
     return [item.path for item in inputs], [item.folder for item in inputs]
 
@@ -78,16 +82,13 @@ def _own_shape(path: Path) -> tuple[int, ...]:
         return (*(image.size[::-1] if max(image.size) <= _SMALL_SIDE else _USUAL_SIZE), 3)
 
 
-def from_folders(root: Path, shape: Sequence[int] = ()) -> tuple[Dataset, Dataset | None]:
-    """Class folders in `root`, or in its `train` and its `test` or `val`. Classes count in order.
-
-    Without a `shape`, small images keep the first one's size, and others become 224².
-    """
-    parts = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    listings = [_listed(parts.get("train", root))]
-    if "train" in parts:
-        listings += [_listed(parts[name]) for name in _TEST_FOLDERS if name in parts][:1]
-    names = sorted(set(listings[0][1]))
+def _datasets(
+    listings: Sequence[_Listing],
+    names: Sequence[str],
+    shape: Sequence[int],
+    pixel_range: PixelRange,
+) -> tuple[Dataset, Dataset | None]:
+    """Without a `shape`, small images keep the first one's size, and others become 224²."""
     if unknown := sorted(set(listings[-1][1]) - set(names)):
         raise ValueError(
             f"The test images have the class {unknown[0]!r}, and the training images not."
@@ -95,12 +96,47 @@ def from_folders(root: Path, shape: Sequence[int] = ()) -> tuple[Dataset, Datase
     shape = (*shape, 3)[:3] if shape else _own_shape(listings[0][0][0])
     index = {name: number for number, name in enumerate(names)}
     sets = [
-        Dataset(ImageFiles(paths, shape), np.array([index[f] for f in folders]), names)
-        for paths, folders in listings
+        Dataset(ImageFiles(paths, shape, pixel_range), np.array([index[c] for c in classes]), names)
+        for paths, classes in listings
     ]
     if sum(np.prod(data.images.shape) for data in sets) <= MOST_IN_MEMORY:
         sets = [data.loaded() for data in sets]
     return sets[0], sets[1] if sets[1:] else None
+
+
+def from_folders(
+    root: Path, shape: Sequence[int] = (), pixel_range: PixelRange = None
+) -> tuple[Dataset, Dataset | None]:
+    """Class folders in `root`, or in its `train` and `test` or `val`. Classes count in order."""
+    parts = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
+    training = next((parts[name] for name in TRAIN_SPLITS if name in parts), None)
+    tests = [parts[name] for name in TEST_SPLITS if name in parts]
+    # "train" is also a class, of vehicles. That holds images, where a split holds folders.
+    if training and (tests or any(p.is_dir() and p.name[0] != "." for p in training.iterdir())):
+        listings = [_listed(folder) for folder in (training, *tests[:1])]
+    else:
+        listings = [_listed(root)]
+    if set(map(str.lower, listings[0][1])) <= {*TRAIN_SPLITS, *TEST_SPLITS}:
+        raise ValueError(
+            f"{root} has splits, but none is named train. Name the folder of the classes."
+        )
+    return _datasets(listings, sorted(set(listings[0][1])), shape, pixel_range)
+
+
+def from_table(
+    table: Path, root: Path, column: str | None, shape: Sequence[int], pixel_range: PixelRange
+) -> tuple[Dataset, Dataset | None]:
+    """The images below `root` that the table labels. Classes count in order, numbers by value."""
+    paths = [item.path for item in find_inputs([root])[0]]
+    cells, _ = read_label_table(table, paths, column)
+    labels = {paths[row]: set(filter(None, own)) for row, own in sorted(cells.items()) if any(own)}
+    for path, own in labels.items():
+        if len(own) > 1:
+            raise ValueError(f"{table} gives {path} the labels {' and '.join(sorted(own))}.")
+    if not (classes := [own.pop() for own in labels.values()]):
+        raise ValueError(f"{table} labels none of the images in {root}.")
+    names = sorted(set(classes), key=int if all(map(str.isdecimal, classes)) else str)
+    return _datasets([(list(labels), classes)], names, shape, pixel_range)
 
 
 def channel_statistics(data: Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -2,17 +2,16 @@
 
 from functools import cache
 from math import inf
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import psutil
 
+from jaxperturb.limits import memory_limit
 from jaxperturb.threads import usable_cores
 
 MEGABYTE = 2**20
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Footprint(NamedTuple):
@@ -89,9 +88,7 @@ def memory_of(device: jax.Device | None = None) -> float:
     """The limit, not what is free: chunks must not change from one run to the next."""
     if device is not None and device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit", inf)
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
-    total = psutil.virtual_memory().total
-    return total if limit == "max" else min(total, int(limit))
+    return min(psutil.virtual_memory().total, memory_limit())
 
 
 def check_memory(what: str, needed: float, device: jax.Device | None = None) -> None:
@@ -122,7 +119,11 @@ def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
         batch = _power_of_two_within(working_set / footprint.activations, 64)
         overhead = (footprint.weights + MEGABYTE) / footprint.activations
         rate = 700 * MEGABYTE / footprint.activations
-        return Capacity(len(devices) or usable_cores(), batch, overhead, rate, devices, fits)
+        # All lanes share the memory, and half of it is left for the weights' forms and the images.
+        room = memory_of(device) / 2 / (footprint.activations + footprint.held)
+        batch = _power_of_two_within(room, batch)
+        lanes = len(devices) or int(np.clip(room // batch, 1, usable_cores()))
+        return Capacity(lanes, batch, overhead, rate, devices, fits / lanes)
     # Half the pool is left for cuDNN's workspaces and the user's own arrays.
     pool = memory_of(device) if fits < inf else 4096 * MEGABYTE  # some allocators do not tell
     room = pool / 2 - 2 * footprint.weights

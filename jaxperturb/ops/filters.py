@@ -57,7 +57,9 @@ def blur_on_black(image: Array, sigma: float) -> Array:
     for axis in (0, 1):
         lines = jnp.arange(image.shape[axis], dtype=image.dtype)
         gaps = jnp.abs(lines[:, None] - lines[None])
-        matrix = jnp.where(gaps <= radius, jnp.exp(-0.5 * jnp.square(gaps / float(sigma))) / scale, 0)
+        matrix = jnp.where(
+            gaps <= radius, jnp.exp(-0.5 * jnp.square(gaps / float(sigma))) / scale, 0
+        )
         image = jnp.moveaxis(jnp.tensordot(matrix, image, (1, axis), precision="highest"), 0, axis)
     return image
 

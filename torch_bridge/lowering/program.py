@@ -75,9 +75,13 @@ class Lowerer:
         self.results: dict[fx.Node, Any] = {}
         # The constants that follow from parameters. All others get no gradient.
         self._trained = {
-            node for node in program.graph.nodes if node.name in program.graph_signature.inputs_to_parameters
+            node
+            for node in program.graph.nodes
+            if node.name in program.graph_signature.inputs_to_parameters
         }
-        self.builder.parameters = {name.partition(".")[2] for name in program.graph_signature.parameters}
+        self.builder.parameters = {
+            name.partition(".")[2] for name in program.graph_signature.parameters
+        }
         tensors = {**program.state_dict, **program.constants}
         inputs: list[Any] = []
         for spec in program.graph_signature.input_specs:

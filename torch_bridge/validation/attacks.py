@@ -53,7 +53,11 @@ def replay_attack(
     Only the gradient's direction counts, so it is scaled to length 1.
     """
     last, path = jax.device_get(_record_attack(method, model, images, classes, eps, method.steps))
-    ours = {"adversarial": last, "gradient": path["gradient"][:, -1], "margin": path["margin"][:, -1]}
+    ours = {
+        "adversarial": last,
+        "gradient": path["gradient"][:, -1],
+        "margin": path["margin"][:, -1],
+    }
     pixels, first = pixels_for(module, images), pixels_for(module, path["point"][:, 0])
     labels = torch.tensor(classes, device=pixels.device).long()
     common: dict[str, Any] = {"eps": eps, "steps": method.steps}
@@ -95,7 +99,7 @@ def _apgd_checks(
 
     labels = torch.tensor(classes, device=pixels.device).long()
     last = reference.pgd(module, pixels, labels, eps=eps, steps=1, start=points[-1]).gradient
-    gradients = path["gradient"][:, -1], last.movedim(1, -1).cpu().numpy()
+    gradients: Any = path["gradient"][:, -1], last.movedim(1, -1).cpu().numpy()
     directions = map(jax.vmap(NORMS["l2"].direction), gradients)
     yield Check("apgd gradient", typical_error(*directions), tolerance)
 

@@ -141,7 +141,9 @@ def _grad_cam_checks(model: Classifier, module: Any, images: np.ndarray) -> Iter
     layer = module.module.module.get_submodule(name)
     with reading_evidence(module, model):
         expected = reference.grad_cam(module, pixels, layer=layer, call=call, to_map=to_map)
-    error = largest_error(grad_cam(model, images, preset="published").saliency, expected.cpu().numpy())
+    error = largest_error(
+        grad_cam(model, images, preset="published").saliency, expected.cpu().numpy()
+    )
     yield Check("grad-cam saliency", error, 10 * TOLERANCE)
 
 

@@ -3,12 +3,14 @@
 const PAGE = 60, BINS = 30;
 const byId = id => document.getElementById(id);
 const layout = JSON.parse(byId("layout").textContent);
-const cards = JSON.parse(byId("cards").textContent).map(([verdict, name, preview, figures, ...cells]) => ({
-  verdict, name, preview, figures,
+const cards = JSON.parse(byId("cards").textContent).map(([verdict, name, caption, preview, figures, ...cells]) => ({
+  verdict, name, caption, preview, figures,
   row: Object.fromEntries(layout.columns.map((column, index) => [column, cells[index]])),
 }));
-const scores = layout.scores.filter(score => cards.some(card => card.row[score] !== null));
-let chosen = [], page = 0;
+const meanings = new Map(layout.scores);
+const CONTROLS = ["sort", "verdict", "class", "score", "least", "most", "search"];
+const scores = [...meanings.keys()].filter(score => cards.some(card => card.row[score] !== null));
+let chosen = [], page = 0, opened = 0;
 
 function make(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -17,6 +19,7 @@ function make(tag, text = "", className = "") {
 const address = path => path.split("/").map(encodeURIComponent).join("/");
 const count = number => number.toLocaleString("en");
 const brief = number => String(Number(number.toPrecision(3)));
+const shown = value => typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(4))) : String(value);
 const collator = new Intl.Collator("en", { numeric: true });
 
 function tally(key) {
@@ -50,36 +53,83 @@ function previewOf(card) {
   return picture;
 }
 
-function openDetail(card) {
-  const close = make("button", "Close"), table = make("table");
-  close.onclick = () => byId("detail").close();
-  for (const [column, value] of Object.entries(card.row)) {
-    if (value !== null) table.insertRow().append(make("th", column), make("td", String(value)));
-  }
-  const figures = card.figures.map(path => Object.assign(make("img"), { src: address(path), alt: path, title: path }));
-  const pictures = figures.length || !card.preview ? figures : [previewOf(card)];
-  byId("detail").replaceChildren(close, make("h2", card.row.file), ...pictures, table);
-  byId("detail").showModal();
+// A figure is a row of panels. Each is shown through its own window, so that they can wrap.
+function panelsOf(path) {
+  const panels = make("div", "", "panels"), figure = new Image();
+  figure.onload = () => {
+    for (let left = 0; left + layout.pitch <= figure.naturalWidth; left += layout.pitch) {
+      const panel = Object.assign(make("img"), { src: figure.src, alt: path, width: layout.pitch, height: figure.naturalHeight });
+      panel.style.objectPosition = `${-left}px 0`;
+      panels.append(panel);
+    }
+  };
+  figure.src = address(path);
+  return panels;
 }
 
-function tile(card) {
+function picturesOf(card) {
+  if (!card.figures.length) {
+    const why = layout.drawsFigures
+      ? `This is only a preview: large pictures were drawn for the first ${count(layout.figures)} image(s). --figures asks for more.`
+      : "This command draws only previews.";
+    return card.preview ? [previewOf(card), make("p", why, "faint")] : [];
+  }
+  const pictures = [], links = make("p", "", "links");
+  for (const path of card.figures) {
+    const name = path.split("/").at(-1);
+    if (name === "figure.png") pictures.push(panelsOf(path));
+    if (["loss.png", "sweep.png"].includes(name)) {
+      pictures.push(make("div", "", "wide"));
+      pictures.at(-1).append(Object.assign(make("img"), { src: address(path), alt: path }));
+    }
+    links.append(Object.assign(make("a", name), { href: address(path) }), " ");
+  }
+  return [...pictures, links];
+}
+
+function openDetail(index) {
+  const card = chosen[index], numbers = make("dl", "", "numbers");
+  if (!card) return;
+  opened = index;
+  for (const [column, value] of Object.entries(card.row)) {
+    if (value === null || value === "" || ["file", "name", "id", "status", "note"].includes(column)) continue;
+    const pair = Object.assign(make("div"), { title: meanings.get(column) ?? "" });
+    pair.append(make("dt", column), make("dd", shown(value)));
+    numbers.append(pair);
+  }
+  const outcome = make("p", [card.verdict, card.caption, card.row.note].filter(Boolean).join(" · "));
+  byId("opened").replaceChildren(make("h2", card.row.file), outcome, numbers, ...picturesOf(card));
+  byId("place").value = `${count(index + 1)} of ${count(chosen.length)}`;
+  byId("earlier").disabled = index === 0;
+  byId("later").disabled = index === chosen.length - 1;
+  if (page !== Math.floor(index / PAGE)) {
+    page = Math.floor(index / PAGE);
+    showPage();
+  }
+  if (!byId("detail").open) byId("detail").showModal();
+}
+
+function tile(card, index) {
   const button = make("button", "", "card"), score = byId("score").value;
   if (card.preview) button.append(previewOf(card));
   button.append(make("span", card.verdict, "verdict"));
-  button.append(card.row.error ? make("span", card.row.error, "error") : make("span", card.name, "class"));
-  if ((card.row[score] ?? null) !== null) button.append(make("span", `${score} ${card.row[score]}`, "score"));
+  button.append(card.row.error ? make("span", card.row.error, "error") : make("span", card.caption || card.name, "caption"));
+  if ((card.row[score] ?? null) !== null) button.append(make("span", `${score} ${shown(card.row[score])}`, "score"));
   button.append(make("span", card.row.file.split(/[\\/]/).slice(-2).join("/"), "file"));
   button.title = card.row.file;
-  button.onclick = () => openDetail(card);
+  button.onclick = () => openDetail(page * PAGE + index);
   return button;
 }
 
 function showPage() {
-  const first = page * PAGE, shown = chosen.slice(first, first + PAGE);
-  byId("gallery").replaceChildren(...shown.map(tile));
-  byId("shown").value = shown.length ? `${count(first + 1)}–${count(first + shown.length)} of ${count(chosen.length)}` : "No images";
+  const first = page * PAGE, visible = chosen.slice(first, first + PAGE);
+  byId("gallery").replaceChildren(...visible.map(tile));
+  byId("shown").value = visible.length ? `${count(first + 1)}–${count(first + visible.length)} of ${count(chosen.length)}` : "No images";
   byId("previous").disabled = page === 0;
   byId("next").disabled = first + PAGE >= chosen.length;
+  // The address holds the controls, so that Back and a reload show the same gallery.
+  const state = new URLSearchParams([...CONTROLS.map(id => [id, byId(id).value]), ["page", page]]);
+  history.replaceState(null, "", `#${state}`);
 }
 
 function showHistogram() {
@@ -98,7 +148,7 @@ function showHistogram() {
   [...byId("axis").children].forEach((label, index) => { label.textContent = labels[index] ?? ""; });
 }
 
-function refresh() {
+function refresh(firstPage = 0) {
   const [verdict, name, score, search] = ["verdict", "class", "score", "search"].map(id => byId(id).value);
   const [least, most] = ["least", "most"].map(id => byId(id).valueAsNumber);
   const inRange = value => (isNaN(least) && isNaN(most)) || (value !== null && !(value < least) && !(value > most));
@@ -106,7 +156,8 @@ function refresh() {
     && inRange(card.row[score]) && card.row.file.toLowerCase().includes(search.toLowerCase()));
   chosen.sort(orders[byId("sort").value]);
   byId("range").firstElementChild.textContent = score;
-  page = 0;
+  byId("meaning").textContent = meanings.get(score) ?? "";
+  page = Math.max(0, Math.min(firstPage, Math.ceil(chosen.length / PAGE) - 1));
   showPage();
   showHistogram();
 }
@@ -128,8 +179,8 @@ for (const verdict of present) {
   bar.style.width = `max(2px, ${100 * verdicts.get(verdict) / cards.length}%)`;
   byId("verdicts").append(make("span", verdict), bar, make("span", count(verdicts.get(verdict))));
 }
-for (const id of ["sort", "verdict", "class", "score"]) byId(id).onchange = refresh;
-for (const id of ["least", "most", "search"]) byId(id).oninput = refresh;
+for (const id of ["sort", "verdict", "class", "score"]) byId(id).onchange = () => refresh();
+for (const id of ["least", "most", "search"]) byId(id).oninput = () => refresh();
 byId("controls").onsubmit = event => event.preventDefault();
 for (const [id, step] of [["previous", -1], ["next", 1]]) {
   byId(id).onclick = () => {
@@ -138,4 +189,22 @@ for (const [id, step] of [["previous", -1], ["next", 1]]) {
     if (byId("gallery").getBoundingClientRect().top < 0) byId("controls").previousElementSibling.scrollIntoView();
   };
 }
-refresh();
+byId("earlier").onclick = () => openDetail(opened - 1);
+byId("later").onclick = () => openDetail(opened + 1);
+byId("close").onclick = () => byId("detail").close();
+document.onkeydown = event => {
+  const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  if (step && byId("detail").open && !event.altKey) openDetail(opened + step);
+};
+
+function restore() {
+  const state = new URLSearchParams(location.hash.slice(1));
+  for (const control of CONTROLS.map(byId)) {
+    if (state.has(control.id)) control.value = state.get(control.id);
+    if (control.selectedIndex < 0) control.selectedIndex = 0;
+  }
+  refresh(Number(state.get("page")) || 0);
+}
+
+window.onpageshow = window.onhashchange = restore;
+restore();

@@ -1,0 +1,35 @@
+"""`jaxperturb convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.options import with_groups
+
+
+@with_groups(source=ModelOptions)
+def convert(
+    source: ModelOptions,
+    out: Annotated[Path, typer.Option(help="The file to write, such as net.safetensors.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a saved model.")] = False,
+) -> None:
+    """Convert a model and save it with its options, for --model to take without them."""
+    from jaxperturb.io.models import is_saved_model, save_model
+
+    if out.exists() and not (out.is_file() and is_saved_model(out)):
+        raise ValueError(
+            f"{out} exists, and is no model that jaxperturb saved. Choose another --out."
+        )
+    if out.exists() and not overwrite:
+        raise ValueError(f"{out} exists. Choose another --out, or add --overwrite.")
+    if source.bfloat16:
+        raise ValueError(
+            "A saved model is in float32. Give --bfloat16 to the commands that use it."
+        )
+    model = source.load()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    save_model(model, out)
+    shape, head = " × ".join(map(str, model.input_shape or ())), model.head().task
+    typer.echo(f"Saved a {head} model of {shape} images. Use it with --model {out}")

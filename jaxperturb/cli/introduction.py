@@ -1,0 +1,25 @@
+"""What a command says of its device and its data before it starts."""
+
+from collections.abc import Sequence
+
+from jaxperturb.checks import some
+from jaxperturb.cli.terminal import console
+from jaxperturb.ops.devices import default_device, devices_beside
+from jaxperturb.threads import usable_cores
+
+
+def introduce(images: str, label_source: str | None, classes: str) -> None:
+    device = default_device()
+    where = f"the CPU, with {usable_cores()} core(s)"
+    if device.platform != "cpu":
+        where = f"{len(devices_beside(device))} × {device.device_kind}"
+    console.print(f"Device: {where}. Images: {images}.")
+    console.print(
+        f"Labels: {f'from {label_source}' if label_source else 'none'}. Classes: {classes}."
+    )
+
+
+def class_list(names: Sequence[str], total: int) -> str:
+    """Such as "3 of 10 (cat, dog, ship)"."""
+    count = f"{total:,}" if len(names) == total else f"{len(names):,} of {total:,}"
+    return f"{count} ({some(names)})"

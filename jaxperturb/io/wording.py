@@ -1,0 +1,67 @@
+"""Numbers as a summary states them: with their counts and 95% intervals, and as users type them."""
+
+from collections.abc import Sequence
+from math import sqrt
+from statistics import fmean, stdev
+from typing import Any
+
+_Z = 1.959964  # the normal distribution's 97.5th percentile
+NORM_NAMES = {"linf": "L∞", "l2": "L2"}
+
+
+def wilson_interval(hits: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a rate (Wilson, 1927), which holds near 0 and 1 too."""
+    centre = (hits + _Z**2 / 2) / (total + _Z**2)
+    half = _Z * sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
+    return max(0, centre - half), min(1, centre + half)
+
+
+def percent(hits: int, total: int) -> str:
+    """Such as "24.0% (95% interval 14.3 to 37.4%)"."""
+    if not total:
+        return "no rate"
+    low, high = wilson_interval(hits, total)
+    return f"{hits / total:.1%} (95% interval {100 * low:.1f} to {high:.1%})"
+
+
+def rate_cell(hits: int, total: int) -> str:
+    """The same for a table whose heading names the interval: "12/50, 24.0% (14.3 to 37.4%)"."""
+    return f"{hits:,}/{total:,}, {percent(hits, total).replace('95% interval ', '')}"
+
+
+def rate(hits: int, total: int, whole: str) -> str:
+    """Such as "12 of 50 images: 24.0% (95% interval 14.3 to 37.4%)", where `whole` is "images"."""
+    return f"{hits:,} of {total:,} {whole}" + (f": {percent(hits, total)}" if total else "")
+
+
+def mean_cell(values: Sequence[float]) -> str:
+    """The mean and half of its 95% t interval, and the count: "0.52 ± 0.04 (n = 100)"."""
+    if len(values) < 2:
+        return f"{values[0]:.3g} (n = 1)" if values else ""
+    from scipy.special import stdtrit  # takes a tenth of a second, which one image need not wait
+
+    half = stdtrit(len(values) - 1, 0.975) * stdev(values) / sqrt(len(values))
+    return f"{fmean(values):.3g} ± {half:.2g} (n = {len(values):,})"
+
+
+def as_typed(value: Any) -> str:
+    """A setting as the user wrote it. From Python, 0.0078431 is recognised as 2/255."""
+    if not isinstance(value, float):
+        return str(value)
+    if text := getattr(value, "text", None):
+        return text
+
+    def is_short(number: float) -> bool:
+        return abs(number - float(f"{number:.3g}")) <= 1e-6 * abs(number)
+
+    return (
+        f"{255 * value:.3g}/255"
+        if is_short(255 * value) and not is_short(value)
+        else f"{value:.6g}"
+    )
+
+
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    """A table's rows as lines for a terminal."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
