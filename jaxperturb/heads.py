@@ -261,7 +261,7 @@ class Multilabel(_SeparateOutputs):
         return (
             "no label"
             if cell == "none"
-            else " + ".join(short_name(int(i), names) for i in cell.split())
+            else " + ".join(short_name(int(i), names) for i in str(cell).split())
         )
 
     def describe(self, logits: np.ndarray, names: Names) -> str:

@@ -16,7 +16,7 @@ from jaxperturb.graph.freeze import freeze
 CARD = namedtuple("Card", "platform")("gpu")
 IMAGES = np.random.default_rng(0).random((2, 16, 16, 3), np.float32)
 # These run before a driver's main program.
-PREPARATIONS = {"predict_chunk", "begin", "admit", "regroup", "_already_won"}
+PREPARATIONS = {"predict_chunk", "begin", "admit", "regroup", "_already_won", "probes"}
 CALLS = {
     "pixel_mask": lambda m: jp.pixel_mask(m, IMAGES, steps=1),
     "meaningful": lambda m: jp.meaningful_perturbation(m, IMAGES, steps=1),

@@ -70,7 +70,7 @@ def export(
         naming_failures(input_shape, "torch.export cannot trace the module", advice),
         agreeing_interfaces(),
         evaluating(module),
-        torch.inference_mode(False),
+        torch.inference_mode(torch.is_inference_mode_enabled() and not keeps_gradient),
         torch.set_grad_enabled(keeps_gradient),
         tracing_backward(functions or ()),
     ):

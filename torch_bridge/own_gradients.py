@@ -73,6 +73,49 @@ def _as_tuple(result: Any) -> tuple:
     return result if isinstance(result, tuple) else (result,)
 
 
+class _InOneGradMode(TorchFunctionMode):
+    """Within a Function, `no_grad` decides nothing, and the trace would never see it end."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func is torch._C._set_grad_enabled else func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _untraced_grad_mode() -> Iterator[None]:
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(True)
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            torch._C._set_grad_enabled(False)
+
+
+class _StandIns(TorchFunctionMode):
+    """For a `backward` that differentiates a stand-in for `forward`, as BPDA does.
+
+    Autograd cannot be traced. So the stand-in stays attached to the Function's input, and
+    `routes` holds each of its outputs with the gradient that is sent into it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.routes: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, attribute = kwargs or {}, getattr(func, "__self__", None)
+        if func in (Tensor.detach, Tensor.requires_grad_) or attribute is Tensor.data:
+            return args[0]
+        if func is torch.autograd.grad:
+            self.routes += zip(args[0], pytree.tree_leaves(kwargs["grad_outputs"]), strict=True)
+            return (None,) * len(args[1])
+        if func is Tensor.backward:
+            self.routes.append((args[0], kwargs["gradient"]))
+            return None
+        sets_flag = attribute is Tensor.requires_grad and len(args) > 1
+        return None if sets_flag or attribute is Tensor.grad else func(*args, **kwargs)
+
+
 def _with_backward(function: Any) -> Any:
     """A `forward` for the Function whose results carry its `backward`."""
     forward, takes_context = function.forward, function.setup_context is Function.setup_context
@@ -94,15 +137,19 @@ def _with_backward(function: Any) -> Any:
             arriving = GRADIENT_OF(y)
             # A copy, since `backward` may change its argument in place.
             given = *zeros[:place], arriving.clone(), *zeros[place + 1 :]
-            for x, leaving in zip(
-                inputs, _as_tuple(function.backward(context, *given)), strict=False
-            ):
+            with _untraced_grad_mode(), _StandIns() as stand_ins:
+                gradients = _as_tuple(function.backward(context, *given))
+            for x, leaving in (*zip(inputs, gradients, strict=False), *stand_ins.routes):
                 if _is_float(x) and leaving is not None:
                     y = CUSTOM_BACKWARD(y, x, arriving, leaving)
             outputs[place] = y
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
-    return staticmethod(traced)
+    def in_one_grad_mode(*arguments: Any) -> Any:
+        with _InOneGradMode():
+            return traced(*arguments)
+
+    return staticmethod(in_one_grad_mode)
 
 
 class DetachWithoutGradients(TorchFunctionMode):

@@ -30,9 +30,9 @@ _Call = tuple[str, int]
 
 
 def _summary(tensor: Tensor) -> np.ndarray:
-    """Enough of a tensor to tell where two runs part: its size, norm and sum of magnitudes."""
-    values = tensor.detach().float()
-    return np.array([values.numel(), float(values.norm()), float(values.abs().sum())])
+    """Enough of a tensor to tell where two runs part: its size, its norm, and that of a part."""
+    values = tensor.detach().float().flatten()
+    return np.array([values.numel(), float(values.norm()), float(values[::7].norm())])
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -53,8 +53,8 @@ class _Pass:
             return
 
         def record_gradient(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                self.gradients |= dict.fromkeys(calls, _summary(gradient))
+            if gradient is not None:  # a call's output is the first of its values to get one
+                self.gradients = dict.fromkeys(calls, _summary(gradient)) | self.gradients
 
         with torch._C.DisableTorchFunction():  # these reads are not the module's own
             self.outputs |= dict.fromkeys(calls, _summary(output))
@@ -137,6 +137,9 @@ class _ProgramRun(fx.Interpreter):
             y, x, arriving, leaving = node.args
             rule = partial(self._backward, arriving, leaving)  # type: ignore[arg-type]
             result = _OwnBackward.apply(self.env[y], self.env[x], rule)  # type: ignore[index]
+        elif node.target == torch.ops.aten.copy.default:  # only `copy_` has a derivative
+            like, values, *_ = self.fetch_args_kwargs_from_env(node)[0]
+            result = like.clone().copy_(values)
         else:
             result = super().run_node(node)
         calls = []

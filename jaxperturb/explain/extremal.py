@@ -36,6 +36,8 @@ Border = Literal["even", "published"]
 MAX_AREAS = 64
 _BLURS = {"even": blur_within, "published": blur_on_black}
 _LEVELS, _MOMENTUM = 8, 0.9
+# The area term grows any difference into a region, so it must not see that of rounding.
+_ROUNDING = 1e-6
 
 _PUBLISHED = {
     "area": 0.1,
@@ -173,10 +175,9 @@ class ExtremalPerturbation(Method):
         """The views, and the area's terms, which need the same costly mask."""
         lattice, step = self.lattice(task), lax.stop_gradient(params.step)
         spread = lattice.spread(params.cells)
-        views, error = (
-            self._views(lattice.crop(spread), task),
-            area_error(spread, lattice.fraction_of_spread(task.data["area"], spread)),
-        )
+        views = self._views(lattice.crop(spread), task)
+        area = lattice.fraction_of_spread(task.data["area"], spread)
+        error = area_error(spread, area, _ROUNDING * lattice.periodic)
         weighted = self.area_weight * self.growth**step * error
         return (
             jnp.where(task.data["mirrors"] & (step % 2 == 0), views[:, :, ::-1], views),

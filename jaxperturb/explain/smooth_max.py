@@ -137,14 +137,14 @@ def _kth_largest(values: Array, k: Array) -> Array:
     return lax.bitcast_convert_type(lax.fori_loop(0, 31, try_bit, jnp.int32(0)), jnp.float32)
 
 
-def area_error(mask: Array, area: Array) -> Array:
+def area_error(mask: Array, area: Array, tie: float = 0.0) -> Array:
     """mean((sort(mask) − r)²), where r is floor(N·(1 − area)) zeros and then ones.
 
-    Entries that tie on the boundary share its ones equally.
+    Entries within `tie` of the boundary share its ones equally.
     """
     values = mask.ravel()
     ones, fixed = jnp.ceil(values.size * area - 1e-3), lax.stop_gradient(values)
     edge = _kth_largest(fixed, ones)
-    above, level = jnp.float32(fixed > edge), jnp.float32(fixed == edge)
+    above, level = jnp.float32(fixed - edge > tie), jnp.float32(jnp.abs(fixed - edge) <= tie)
     goal = above + level * (ones - above.sum()) / jnp.maximum(level.sum(), 1)
     return (values * (values - 2 * goal) + goal).mean()

@@ -20,7 +20,7 @@ from jaxperturb.classifier import Classifier
 from jaxperturb.io import pictures
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.job import Job, Outcome, Row, Summary, accuracy_lines, all_settings
+from jaxperturb.io.job import Job, Outcome, Row, Summary, accuracy_lines, all_settings, target_text
 from jaxperturb.io.layout import ADVERSARIAL
 from jaxperturb.io.wording import NORM_NAMES, as_typed, rate
 from jaxperturb.presets import resolve
@@ -105,7 +105,7 @@ class AttackJob(Job):
             aim = (
                 "at random targets"
                 if settings["target"] is None
-                else f"at target {settings['target']}"
+                else f"at target {target_text(settings['target'])}"
             )
         radius = f"eps {as_typed(settings['eps'])} in {NORM_NAMES[settings.get('norm', 'linf')]}"
         return (

@@ -12,7 +12,7 @@ from jaxperturb.batching import Progress
 from jaxperturb.classifier import Classifier
 from jaxperturb.io.images import input_shape_of
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.wording import aligned, rate
+from jaxperturb.io.wording import aligned, as_typed, rate
 
 BOX_COLUMNS = ("top", "left", "bottom", "right")
 Row = Mapping[str, Any]
@@ -141,6 +141,11 @@ class Job:
     def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
         """Save what concerns the whole run. `rows` are those of the images that were done."""
         raise NotImplementedError
+
+
+def target_text(target: Any) -> str:
+    """As it was typed. A regression's target is held as a row of values."""
+    return " ".join(map(as_typed, np.ravel(target).tolist()))
 
 
 def accuracy_lines(correct: Iterable[Any], title: str = "Clean accuracy") -> list[str]:

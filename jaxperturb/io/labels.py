@@ -48,7 +48,7 @@ class Classes(NamedTuple):
     offset: int = 0
 
     def index(self, text: str) -> int:  # type: ignore[override]
-        """From an index, a name or a WordNet id. Where classes have numbers as names, those count."""
+        """From an index, a name or a WordNet id. Numbers that name classes are names."""
         names = tuple(self.names or ())
         if text in names:
             return find_class(text, names)

@@ -21,7 +21,16 @@ from jaxperturb.io.defend_job import defence_changed
 from jaxperturb.io.fingerprints import checksum, fingerprint
 from jaxperturb.io.images import fits_png, input_shape_of
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.job import BOX_COLUMNS, Job, Outcome, Row, Summary, accuracy_lines, with_defaults
+from jaxperturb.io.job import (
+    BOX_COLUMNS,
+    Job,
+    Outcome,
+    Row,
+    Summary,
+    accuracy_lines,
+    target_text,
+    with_defaults,
+)
 from jaxperturb.io.layout import ADVERSARIAL, PATCH
 from jaxperturb.io.patches import load_patch, patch_picture, save_patch, training_images
 from jaxperturb.io.wording import rate
@@ -119,7 +128,8 @@ class PatchJob(Job):
         where = f"on {len(self.examples):,} image(s)" if self.examples else "for each image"
         patch = f"A {settings['shape']} patch of {' × '.join(map(str, settings['size']))} pixels"
         return (
-            f"{patch} for the target {settings['target']}, trained {where}{against} in "
+            f"{patch} for the target {target_text(settings['target'])}, "
+            f"trained {where}{against} in "
             f"{settings['steps']} steps."
         )
 

@@ -71,7 +71,7 @@ def test_a_module_in_train_mode_converts_as_in_eval_mode_and_is_left_as_it_was(i
 
 
 def test_a_buffer_that_forward_changes_is_left_alone(module):
-    counting = Then(module, lambda logits: logits + counting.calls.add_(1))
+    counting = Then(module, lambda logits: logits + 0 * counting.calls.add_(1))
     counting.register_buffer("calls", torch.zeros(()))
     tb.convert(counting, SHAPE)
     assert counting.calls == 0

@@ -63,6 +63,6 @@ def test_family(name, shape, layer):
     parity = tb.compare(source.module, model)
     assert parity, str(parity)
     assert parity.spread > 100 * parity["logits"].tolerance
-    assert parity["input gradient"].tolerance < 0.2
+    assert parity["input gradient"].tolerance <= 0.025
     assert len(parity.layers) > 0.8 * len(model.layers()) > 10
     assert Grids(model).default_layer().name == layer

@@ -1,7 +1,10 @@
 import argparse
 import copy
 import os
+import re
 
+import huggingface_hub
+import numpy as np
 import pytest
 import timm
 import torch
@@ -147,3 +150,110 @@ def test_a_failed_download_says_what_to_do(monkeypatch):
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", download)
     with pytest.raises(OSError, match=r"resnet18-\w+\.pth.*no route.*--weights"):
         tb.load("torchvision:resnet18")
+
+
+def scaled(state, factor):
+    return {
+        key: value * factor if value.is_floating_point() else value for key, value in state.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "factor", "note"),
+    [
+        (lambda s: {"net": s, "best": np.float32(0.9), "curve": np.arange(3.0)}, None, 1, None),
+        (
+            lambda s: {"weights": prefixed("backbone.", s), "optimizer": {"m": torch.ones(1)}},
+            None,
+            1,
+            None,
+        ),
+        (lambda s: prefixed("1.", s) | {"0.mean": torch.ones(3)}, None, 1, "also holds 0.mean"),
+        (lambda s: {"ema": scaled(s, 2), "student": s}, None, 1, "'student' are taken.* ema"),
+        (
+            lambda s: {"model": s, "model_ema": scaled(s, 2)},
+            "model_ema",
+            2,
+            "'model_ema' are taken",
+        ),
+        (lambda s: s | prefixed("swa.module.", scaled(s, 2)), "swa", 2, "'swa.module' are taken"),
+    ],
+)
+def test_the_weights_are_found_beside_other_things(trained, tmp_path, content, key, factor, note):
+    torch.save(content(trained), tmp_path / "w.pt")
+    source = tb.load_source("test_resnet", weights=tmp_path / "w.pt", weights_key=key, classes=3)
+    torch.testing.assert_close(source.module.state_dict(), scaled(trained, factor))
+    assert len(source.notes) == bool(note) and all(re.search(note, own) for own in source.notes)
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"\xef\xbb\xbf\n<?xml version='1.0'?><Error>AccessDenied</Error>", "a web page"),
+        (b'{"error": "quota exceeded"}', "JSON"),
+        (b"404: Not Found", "no format that PyTorch writes"),
+        (b"", "empty"),
+        (b"\x80\x02}q\x00(X\x01\x00", "damaged"),
+    ],
+)
+@pytest.mark.parametrize("name", ["w.pth", "w.safetensors"])
+def test_a_failed_download_is_named_without_advice_to_trust_it(tmp_path, name, content, kind):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=kind) as caught:
+        tb.load(tmp_path / name)
+    assert "trust" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("channels", [1, 5])
+def test_torchvision_networks_take_other_channel_counts(tmp_path, channels):
+    network = torchvision.models.squeezenet1_1(num_classes=2).eval()
+    network.features[0] = torch.nn.Conv2d(channels, 64, 3, 2)
+    torch.save(network.state_dict(), tmp_path / "w.pt")
+    options = {"weights": tmp_path / "w.pt", "classes": 2, "input_shape": (32, 32, channels)}
+    source, x = (
+        tb.load_source("torchvision:squeezenet1_1", **options),
+        torch.rand(1, channels, 32, 32),
+    )
+    assert torch.equal(source.module(x), network(x))
+    assert source.classifier().input_shape == (32, 32, channels)
+
+
+def test_a_class_in_a_python_file_with_several_outputs(tmp_path):
+    (tmp_path / "sizes_beside.py").write_text("CLASSES = 4")
+    (tmp_path / "my net.py").write_text(
+        "import torch, sizes_beside\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x.flatten(1)[:, :2], x.flatten(1)[:, :sizes_beside.CLASSES]\n"
+        "if __name__ == '__main__':\n"
+        "    raise SystemExit('training')\n"
+    )
+    name = f"{tmp_path}/my net.py:Net"
+    assert tb.load(name, input_shape=(5, 5), output=1).class_count() == 4
+    with pytest.raises(tb.ConversionError, match="no output 2"):
+        tb.load(name, input_shape=(5, 5), output=2)
+
+
+def test_a_backbone_is_refused_unless_its_features_are_wanted():
+    backbone = timm.create_model("test_resnet", num_classes=0)
+    with pytest.raises(tb.ConversionError, match="backbone without a head"):
+        tb.convert(backbone, (32, 32, 3))
+    assert (
+        tb.convert(backbone, (32, 32, 3), task="regression").class_count() == backbone.num_features
+    )
+
+
+def test_downloaded_weights_load_without_asking_the_hub(resnet18_source, monkeypatch):
+    attempts = []
+
+    def refuse(*address, **options):
+        attempts.append(address)
+        raise OSError("This test has no network.")
+
+    monkeypatch.setattr("socket.socket.connect", refuse)
+    monkeypatch.setattr("socket.getaddrinfo", refuse)
+    huggingface_hub.close_session()  # or a connection that is still open would serve
+    assert torch.equal(
+        tb.load_source("resnet18.a1_in1k").module.fc.bias, resnet18_source.module.fc.bias
+    )
+    assert attempts == []

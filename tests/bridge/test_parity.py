@@ -14,6 +14,7 @@ from jaxperturb.graph.operators import OPERATORS
 from jaxperturb.ops import kernels
 from tests.helpers import Probe, assert_close, assert_converts, random_array
 from torch_bridge.lowering.registry import LOWERINGS
+from torch_bridge.random_weights import randomize
 
 SHAPE = (12, 14, 3)
 
@@ -144,3 +145,37 @@ def test_a_users_own_torch_operator_can_be_lowered(tables):
     tb.register_lowering(triple)(lambda x: 3 * x)
     pixels = random_array(2, 5, 1, 1)
     assert_close(tb.convert(Probe(triple), (5, 1, 1)).apply(pixels), 6 * pixels[..., 0, 0])
+
+
+class Misreported(nn.Module):
+    """The same logits, with the gradient scaled."""
+
+    def __init__(self, module, factor):
+        super().__init__()
+        self.module, self.factor = module, factor
+
+    def forward(self, x):
+        return self.module(x.detach() + self.factor * (x - x.detach()))
+
+
+@pytest.mark.parametrize("kind", ["cifar", "photographs"])
+def test_a_gradient_that_is_5_percent_off_fails_on_real_images(shared, photographs, kind):
+    source = tb.load_source("torchvision:vgg11", pretrained=False, input_shape=(32, 32), classes=4)
+    source.module.avgpool, source.module.classifier = nn.Identity(), nn.Linear(512, 4)
+    randomize(source)
+    model = source.classifier()
+    cifar = np.load(shared / "data/cifar10_subset.npz")["x_test"][:6]
+    images = cifar if kind == "cifar" else jp.load_images(photographs[:6], model)
+    assert tb.compare(source.module, model, images)
+    for factor in (0.95, 1.05):
+        parity = tb.compare(Misreported(source.module, factor), model, images)
+        assert parity["logits"].ok and not parity["input gradient"].ok and not parity.is_undecided
+
+
+def test_where_rounding_decides_the_gradient_there_is_no_verdict():
+    def chaotic(x, sine):
+        return (x + 1e-6 * sine(3e6 * x)).mean((1, 2, 3))[:, None]
+
+    ours = jp.Classifier(lambda x: 2 * chaotic(x * 1.0000001, jnp.sin), input_shape=SHAPE)
+    parity = tb.compare(Probe(lambda x: chaotic(x, torch.sin)), ours)
+    assert not parity and parity.is_undecided and "No verdict" in str(parity)

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import jaxperturb as jp
+import torch_bridge as tb
 
 
 @pytest.fixture(scope="module")
@@ -112,10 +113,13 @@ def test_evaluate_on_mnist(cli, table, shared, mnist_root, mnist):
     checkpoint = shared / "golden/gabor_lenet_mnist.pth.tar"
     options = "--dataset MNIST --limit 100 --eps 0 --out run"
     cli("evaluate", "--model", checkpoint, "--data", mnist_root, *options.split())
-    expected = np.load(checkpoint.with_name("gabor_lenet_mnist.npz"))["logits"].argmax(1)
-    assert [int(row["prediction"]) for row in table("run/results.csv")] == expected.tolist()
+    rows = table("run/results.csv")
+    chosen = [int(Path(row["file"]).name) for row in rows]
+    assert np.abs(np.bincount(mnist.labels[chosen]) - np.bincount(mnist.labels) / 100).max() < 1
+    expected = np.argmax(tb.load(checkpoint)(mnist.take(chosen).loaded().images / 255), 1)
+    assert [int(row["prediction"]) for row in rows] == expected.tolist()
     accuracy = table("run/attack_results.csv")[0]["test_set_accs"]
-    assert float(accuracy) == (expected == mnist.labels[:100]).sum()
+    assert float(accuracy) == (expected == mnist.labels[chosen]).sum() > 90
 
 
 @pytest.mark.parametrize(

@@ -61,13 +61,13 @@ def test_the_run_folder_holds_what_the_api_gives(explain, photo, table, model, m
     np.testing.assert_allclose(pictures["perturbed"], 255 * expected.perturbed[0], atol=0.51)
     np.testing.assert_allclose(pictures["mask"], 255 * expected.saliency[0], atol=0.51)
 
-    colours = colormaps["jet"](np.asarray(expected.saliency[0]))[..., :3]
-    np.testing.assert_allclose(pictures["heatmap"] / 255, colours, atol=0.16)
+    colours = colormaps["viridis"](np.asarray(expected.saliency[0]))[..., :3]
+    np.testing.assert_allclose(pictures["heatmap"] / 255, colours, atol=0.02)
     preview = np.asarray(Image.open(f"run/previews/{row['name']}.jpg").convert("L"), float)
     assert np.abs(preview[:, :24] - np.asarray(Image.open("cat.png").convert("L"))).mean() < 8
 
     settings = json.loads(Path("run/settings.json").read_text())
-    wanted = {"jaxperturb_run_format": 1, "method": method, "seed": 3, "l1": 0.5, "steps": 20}
+    wanted = {"jaxperturb_run_format": 2, "method": method, "seed": 3, "l1": 0.5, "steps": 20}
     assert settings.items() >= wanted.items()
     assert settings.keys() >= {"lr", "tv", "jitter", "versions", "device", "model", "preprocessing"}
 

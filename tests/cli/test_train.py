@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.io import training_data
+from jaxperturb.io import locks, training_data
 
 TRAIN = "train -d bars.npz -a lenet --kernels1 2 --orientations 3 --train-batch 16 --lr 0.02"
 
@@ -80,6 +81,12 @@ def test_a_file_of_the_users_own_is_not_replaced(cli):
     assert Path("attack_results.csv").read_text() == "mine"
 
 
+def test_a_second_training_in_the_folder_is_refused(cli):
+    with ThreadPoolExecutor(1) as rival, locks.claimed(Path("run"), 0, 1):
+        output = rival.submit(_run, cli, "--epochs 1 -c run --overwrite", 2).result()
+    assert "Another process is running in run" in output
+
+
 class _Killed(BaseException):
     pass
 
@@ -92,7 +99,7 @@ def test_a_run_that_dies_at_any_write_resumes_to_the_same_end(cli, monkeypatch):
     def dying(self, target):
         writes.append(target)
         if len(writes) == fatal:
-            os.link(self, self.with_name(f".1-{Path(target).name}"))  # as a real kill leaves it
+            os.link(self, self.with_name(f"{self.name}-left"))  # as a real kill leaves it
             raise _Killed
         return replace(self, target)
 

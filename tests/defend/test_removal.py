@@ -1,12 +1,16 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxperturb as jp
+import torch_bridge as tb
 from benchmarks.patch_defence import as_jpeg, overlap
 from jaxperturb.attack.placement import disc
 from jaxperturb.defend.boxes import inside
 from jaxperturb.defend.seams import Seams, best_rectangle
+from jaxperturb.io.images import sample_images
+from jaxperturb.ops.filters import blur
 from tests.helpers import assert_close, channels_first, random_array
 from torch_bridge import reference
 from torch_bridge.reference import Normalized
@@ -125,3 +129,26 @@ def test_the_published_boxes_are_opencvs_on_resnet18(resnet18, resnet18_source, 
 def test_bad_settings_are_named(gullible, scenes, options, message):
     with pytest.raises(ValueError, match=message):
         jp.remove_patch(gullible, scenes, **options)
+
+
+def _roughest(x):
+    """Class 1 where some 3 × 3 window is rougher than any in a photograph."""
+    steps = jnp.abs(jnp.diff(x, axis=1))[:, :, 1:] + jnp.abs(jnp.diff(x, axis=2))[:, 1:]
+    rough = jax.nn.relu(jax.vmap(lambda own: blur(own, np.ones(5)))(steps) - 0.7)
+    return 1000 * rough.mean((1, 2, 3))[:, None] - 0.1
+
+
+@pytest.mark.parametrize(("side", "channels"), [(28, 1), (32, 3), (48, 1), (160, 3)])
+def test_a_patch_of_the_usual_fraction_is_boxed_at_any_size(side, channels):
+    clean, size = sample_images((side, side, channels), 4), round(side * 66 / 224)
+    patch = np.random.default_rng(0).integers(0, 2, (size, size, channels)).astype(np.float32)
+    corners = np.array([[0, 0], [2, side - size], [side // 2, 3], [side // 3, side // 2]])
+    images = np.concatenate([jp.apply_patch(clean, patch, corners), clean])
+    defence = jp.remove_patch(jp.Classifier(_roughest), images)
+    assert defence.found.tolist() == [True] * 4 + [False] * 4
+    assert overlap(np.asarray(defence.box[:4]), np.hstack([corners, corners + size])).min() > 0.6
+
+
+def test_the_strokes_of_digits_are_no_patches(shared, mnist):
+    model = tb.load(shared / "golden/gabor_lenet_mnist.pth.tar")
+    assert jp.remove_patch(model, mnist.images[:200]).found.mean() <= 0.02

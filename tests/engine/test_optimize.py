@@ -186,7 +186,8 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
     monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: Capacity(2, 4, 1.0))
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)
-    assert needs[:4] == needs[4:8] == needs[8:]  # four programs for each run
+    first, second, third = np.array_split(needs, 3)  # each run's programs
+    assert first.tolist() == second.tolist() == third.tolist()
 
 
 @given(

@@ -19,7 +19,7 @@ DRIVERS = [jp.pixel_mask, jp.meaningful_perturbation]
         jp.PixelMask(),
         jp.PixelMask(obfuscation="gaussian", maximize_label=False, l1=0.01, tv=1.0, jitter=3),
         jp.PixelMask(obfuscation="zeros", game="deletion", l1=0.01),
-        jp.PixelMask(objective="log", beta2=0.9, decay=0.8, tv=5.0, gradient_blur=1.5),
+        jp.PixelMask(objective="log", beta2=0.9, steps=3, decay=0.8, tv=5.0, gradient_blur=1.5),
         jp.PixelMask(objective="log", maximize_label=False),
         jp.PixelMask(objective="log", game="deletion"),
         jp.MeaningfulPerturbation(mask_size=6),
@@ -154,7 +154,7 @@ def test_a_constant_mask_and_a_small_beta_give_no_nan(model, images):
         (jp.pixel_mask, {"targets": 10}, "out of range"),
         (jp.meaningful_perturbation, {"mask_size": 0}, "mask_size is a whole number"),
         (jp.meaningful_perturbation, {"blur_size": 4}, "odd"),
-        (jp.meaningful_perturbation, {"game": "both"}, "game is one of"),
+        (jp.meaningful_perturbation, {"game": "neither"}, "game is one of"),
     ],
 )
 def test_bad_settings_are_named(model, images, explain, options, message):

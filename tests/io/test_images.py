@@ -14,9 +14,9 @@ def sized(height, width, channels=3, **options):
     return jp.Classifier(lambda x: x.mean((1, 2)), input_shape=(height, width, channels), **options)
 
 
-def read(path, size=None):
+def read(path, size=None, **options):
     width, height = size or Image.open(path).size
-    return jp.load_images(path, sized(height, width), fit="squash")[0]
+    return jp.load_images(path, sized(height, width), fit="squash", **options)[0]
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +41,9 @@ def opencv_on_white(path):
 def test_every_unusual_file_looks_as_it_does_to_opencv(files):
     turned = ("hopper_orientation_6.webp", "exif2c08.png")
     paths = [*files.glob("pngsuite/*.png"), *files.glob("pillow/*.*")]
+    ranges = {path: (0, 65535) for path in paths if path.name.startswith("16bit")}  # nearly black
     errors = {
-        path.name: np.abs(read(path) - opencv_on_white(path)).mean()
+        path.name: np.abs(read(path, pixel_range=ranges.get(path)) - opencv_on_white(path)).mean()
         for path in paths
         if path.name not in turned and "cmyk" not in path.name
     }

@@ -3,10 +3,15 @@ from pathlib import Path
 import pytest
 
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.labels import Classes, labels_from_folders, labels_from_table
+from jaxperturb.io.labels import Classes, labelled, labels_from_folders
 from torch_bridge.datasets import wordnet_ids
 
 NAMED = Classes(3, ["tabby, tabby cat", "golden retriever", "émeu"], wordnet_ids)
+
+
+@pytest.fixture(autouse=True)
+def _every_file_is_an_image(monkeypatch):
+    monkeypatch.setattr("jaxperturb.io.labels.is_unreadable", lambda path: False)
 
 
 def _inputs(*paths):
@@ -16,9 +21,9 @@ def _inputs(*paths):
 FILES = _inputs("a/one.jpg", "a/my two.PNG", "b/three.jpg")
 
 
-def _read(tmp_path, text, inputs=FILES, column=None):
+def _read(tmp_path, text, inputs=FILES, column=None, classes=NAMED):
     (tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return labels_from_table(tmp_path / "labels.csv", inputs, NAMED, column)
+    return [item.label for item in labelled(inputs, classes, tmp_path / "labels.csv", column)]
 
 
 @pytest.mark.parametrize(
@@ -36,6 +41,34 @@ def _read(tmp_path, text, inputs=FILES, column=None):
 )
 def test_tables_as_people_save_them(tmp_path, text):
     assert _read(tmp_path, text) == [2, 0, 1]
+
+
+def test_a_name_of_two_words_is_not_cut(tmp_path):
+    classes = Classes(3, ["sea", "sea lion", "lion"], wordnet_ids)
+    text = "one.jpg sea lion\nthree.jpg sea\n"
+    assert _read(tmp_path, text, FILES[::2], classes=classes) == [1, 0]
+
+
+def test_numbers_that_name_classes_are_names_and_not_indices(tmp_path):
+    classes = Classes(3, ["2", "0", "50"], wordnet_ids)
+    assert _read(tmp_path, "one,2\nmy two,50.0\nthree,0", classes=classes) == [0, 2, 1]
+    with pytest.raises(ValueError, match="none is named 1"):
+        _read(tmp_path, "one,2\nmy two,1\nthree,0", classes=classes)
+
+
+def test_labels_follow_the_head(tmp_path):
+    several = NAMED._replace(task="multilabel")
+    text = "file,labels\none,0;2\nmy two,\nthree,golden retriever\nthree,émeu"
+    assert _read(tmp_path, text, classes=several) == [(1, 0, 1), (0, 0, 0), (0, 1, 1)]
+    value = Classes(1, None, wordnet_ids, "regression")
+    text = "file;target\none;1,5\nmy two;-3\nthree;2e1"
+    assert _read(tmp_path, text, classes=value) == [(1.5,), (-3,), (20,)]
+
+
+def test_splits_are_not_classes():
+    inputs = _inputs("Train/x.png", "Val/x.png")
+    with pytest.raises(ValueError, match="are splits of a data set"):
+        labels_from_folders(inputs, Classes(2, None, wordnet_ids))
 
 
 def test_numbered_files_are_not_taken_for_labels(tmp_path):
@@ -56,6 +89,11 @@ def test_numbered_files_are_not_taken_for_labels(tmp_path):
         ("one,2\nmy two,0\nthree,1\nONE,1", "the labels 2 and 1"),
         ("f,a,b\none,2,1\nmy two,0,1\nthree,1,1", "--label-column"),
         ("one,émeu".encode("cp1252"), "not UTF-8"),
+        ("file,x,y,w,h\none,0,2,5,5\nmy two,1,0,5,5\nthree,2,1,5,5", "none is headed 'label'"),
+        ("file;Fold\none;2\nmy two;0\nthree;1", "headed 'Fold', which is no label"),
+        (",file\n0,one\n1,my two\n2,three", "which is no label"),
+        ("file,label\none,0,2\nmy two,1,0\nthree,2,1", "2 headings for rows of 3 cells"),
+        ("one,3\nmy two,1\nthree,2", "--label-offset -1"),
     ],
 )
 def test_what_is_wrong_with_a_table_is_named(tmp_path, text, message):

@@ -16,7 +16,7 @@ def test_a_saved_model_comes_back_whole(tmp_path):
     model = tb.convert(module, (32, 36, 3), 0.5, (1, 2, 3), class_names="aßc", preprocessing=how)
     jp.save_model(model, tmp_path / "m.safetensors")
     for loaded in (jp.load_model(tmp_path / "m.safetensors"), tb.load(tmp_path / "m.safetensors")):
-        assert loaded.tree_flatten()[1] == model.tree_flatten()[1]
+        assert loaded.tree_flatten()[1] == model.with_task("softmax").tree_flatten()[1]
         assert loaded.weights.keys() == model.weights.keys()
         assert all(np.array_equal(loaded.weights[name], w) for name, w in model.weights.items())
 

@@ -1,5 +1,6 @@
 """`report.html`, in Chromium and from disk."""
 
+import csv
 import os
 import shutil
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 import jaxperturb as jp
@@ -70,9 +72,10 @@ def test_the_gallery_sorts_filters_and_turns_pages(browser, run):
     browser.get((run.path / "report.html").as_uri())
     rows = [row for row in run.rows if row["status"] == "ok"]
     failed = sum(not row["success"] for row in rows)
-    assert 0 < failed < 59 and _texts(browser, "#summary") == [
-        f"The attack succeeded on {70 - failed} image(s)."
-    ]
+    assert (
+        0 < failed < 59 and "pgd, untargeted, with eps 0.02 in L∞" in _texts(browser, "header")[0]
+    )
+    assert f"succeeded on {70 - failed} of 70 images" in _texts(browser, "#summary")[0]
     expected = ["unreadable"] + ["attack failed"] * failed + ["attack succeeded"] * (59 - failed)
     assert _texts(browser, ".verdict") == expected
     browser.find_element(By.ID, "next").click()
@@ -80,7 +83,7 @@ def test_the_gallery_sorts_filters_and_turns_pages(browser, run):
 
     _choose(browser, "class", NAMES[1])
     own = [row for row in rows if row["label"] == 1]
-    assert _texts(browser, ".class") == [NAMES[1]] * len(own)
+    assert [text.split()[0] for text in _texts(browser, ".caption")] == [NAMES[1]] * len(own)
     Select(browser.find_element(By.ID, "score")).select_by_visible_text("probability")
     _sort(browser, "Highest score first")
     browser.find_element(By.ID, "most").send_keys("0.9")
@@ -90,6 +93,34 @@ def test_the_gallery_sorts_filters_and_turns_pages(browser, run):
     _choose(browser, "verdict", "unreadable")
     assert _texts(browser, "#shown") == ["No images"]
     assert browser.get_log("browser") == []  # where a missing picture would show
+
+
+def test_order_and_range_are_those_of_the_table_also_after_back(browser, run):
+    with open(run.path / "results.csv", newline="", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["status"] == "ok"]
+    rows.sort(key=lambda row: float(row["probability"]))
+    browser.get((run.path / "report.html").as_uri())
+    Select(browser.find_element(By.ID, "score")).select_by_visible_text("probability")
+    _sort(browser, "Lowest score first")
+    browser.find_element(By.ID, "least").send_keys(rows[30]["probability"])
+    expected = [f"in/{row['file'].rpartition('/')[2]}" for row in rows[30:]]
+    assert len({f"{float(row['probability']):.4g}" for row in rows[30:]}) < 40, "4 digits would tie"
+    assert _texts(browser, ".file") == expected
+    browser.get("about:blank")
+    browser.back()
+    assert _texts(browser, ".file") == expected
+    assert browser.find_element(By.ID, "sort").get_property("value") == "Lowest score first"
+
+
+def test_an_open_image_has_neighbours_and_says_why_it_is_small(browser, run):
+    browser.get((run.path / "report.html").as_uri())
+    _sort(browser, "As in the input")
+    browser.find_elements(By.CLASS_NAME, "card")[59].click()
+    browser.switch_to.active_element.send_keys(Keys.ARROW_RIGHT)
+    assert _texts(browser, "dialog h2") == [run.rows[60]["file"]]
+    assert "--figures asks for more" in _texts(browser, "dialog")[0]
+    browser.find_element(By.ID, "earlier").click()
+    assert _texts(browser, "dialog h2") == [run.rows[59]["file"]]
 
 
 def test_markup_in_names_stays_text(browser, run):
@@ -105,7 +136,7 @@ def test_markup_in_names_stays_text(browser, run):
 
 
 def test_ten_thousand_images_put_only_one_page_into_the_document(browser, run, tmp_path):
-    records = (list(Journal(run.path / "journal").records()) * 141)[:10_000]
+    records = (list(Journal(run.path).records()) * 141)[:10_000]
     job, counts = AttackJob(MODEL, "pgd"), Counter(ok=10_000)
     write_report(tmp_path, job, run.settings, Summary([], {}), counts, records)
     browser.get((tmp_path / "report.html").as_uri())

@@ -46,7 +46,7 @@ def _stop_after(count):
 
 
 def _batches_done(out):
-    return len(Path(out, "journal/host-0.jsonl").read_text().split("\n")) - 1
+    return Path(out, "journal/host-0.jsonl").read_text().count('{"batch"')
 
 
 def test_a_run_holds_what_the_method_gives_and_loads_back():
@@ -59,7 +59,9 @@ def test_a_run_holds_what_the_method_gives_and_loads_back():
     assert [row["label"] for row in run.rows] == labels and expected.success.all()
     assert [row["steps"] for row in run.rows] == expected.steps.tolist()
     assert_close([run.arrays(row)["adversarial"] for row in range(COUNT)], expected.adversarial)
-    assert run.summary.items() >= {"images": COUNT, "successes": COUNT}.items()
+    right = sum(np.array(labels) == np.argmax(LINEAR(jp.load_images(files, LINEAR)), 1))
+    assert 0 < right < COUNT, "an image that was wrong already is no success"
+    assert run.summary.items() >= {"images": COUNT, "successes": right}.items()
     assert len(list(Path("run/pictures").iterdir())) == 1
 
 
@@ -164,10 +166,10 @@ def test_a_changed_input_is_refused_and_a_mended_one_is_done():
 
 
 def test_a_folder_of_a_later_format_is_refused():
-    settings = _run("run").settings | {"jaxperturb_run_format": 2}
+    settings = _run("run").settings | {"jaxperturb_run_format": 3}
     Path("run/settings.json").write_text(json.dumps(settings))
     for call in (jp.load_run, _run):
-        with pytest.raises(ValueError, match="run format 2"):
+        with pytest.raises(ValueError, match="run format 3"):
             call("run")
 
 
@@ -204,14 +206,14 @@ def test_hosts_take_shares_with_or_without_a_common_disk():
 
 
 @pytest.mark.parametrize("labels", ["folders", "labels.csv"])
-def test_stray_and_oversized_files_cost_one_row_each(monkeypatch, labels):
+def test_an_oversized_file_costs_one_row_and_a_readme_none(monkeypatch, labels):
     Image.new("RGB", (40, 30)).save("in/2/large.png")
     Path("labels.csv").write_text("".join(f"{f.name},1\n" for f in Path("in").rglob("*.png")))
     Path("in/README").write_text("These are my photographs.")
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     rows = _run("run", labels=labels, save_every=7).rows
     errors = {Path(row["file"]).name: row["error"] for row in rows if row["status"] != "ok"}
-    assert errors.keys() == {"README", "large.png"} and "1,200 pixels" in errors["large.png"]
+    assert errors.keys() == {"large.png"} and "1,200 pixels" in errors["large.png"]
 
 
 def _nan_on_black(weights, x):
@@ -235,7 +237,7 @@ def test_an_image_on_which_the_model_gives_nan_costs_one_row():
         (jp.optimize, {}, "takes an explainer"),
         (jp.pgd, {"epsilon": 1}, "epsilon is not a setting of pgd"),
         (jp.pgd, {"share": (2, 2)}, "from 0 to 1"),
-        (jp.robustness, {}, "needs labels"),
+        (jp.robustness, {"labels": "none"}, "needs labels"),
     ],
 )
 def test_mistakes_are_named(method, options, message):

@@ -94,7 +94,7 @@ function openDetail(index) {
   for (const [column, value] of Object.entries(card.row)) {
     if (value === null || value === "" || ["file", "name", "id", "status", "note"].includes(column)) continue;
     const pair = Object.assign(make("div"), { title: meanings.get(column) ?? "" });
-    pair.append(make("dt", column), make("dd", shown(value)));
+    pair.append(make("dt", column.replaceAll("_", " ")), make("dd", shown(value)));
     numbers.append(pair);
   }
   const outcome = make("p", [card.verdict, card.caption, card.row.note].filter(Boolean).join(" · "));
