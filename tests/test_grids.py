@@ -54,10 +54,8 @@ class Transformer(nn.Module):
 )
 def test_the_map_is_of_the_patches_and_reaches_the_target(before, after, queries):
     module, layer = Transformer(before, after, queries), "last.a"
-    model, pixels = (
-        tb.convert(module, (16, 16, 3)),
-        np.random.default_rng(0).random((1, 16, 16, 3), "f"),
-    )
+    model = tb.convert(module, (16, 16, 3))
+    pixels = np.random.default_rng(0).random((1, 16, 16, 3), "f")
     grids = Grids(model)
     assert (grids.default_layer().name, grids.of(grids.default_layer())) == (
         layer,

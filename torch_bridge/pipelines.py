@@ -71,6 +71,5 @@ def matching_fit(
         cause = f"on a photograph, its pixels are {min(errors.values()):.1f} levels of 255 away"
     raise ConversionError(
         "The model's own preprocessing is more than a resize, a crop and a normalisation: "
-        f"{cause}. "
-        "Load the module yourself, and give `convert` its mean, std and preprocessing."
+        f"{cause}. Load the module yourself, and give `convert` its mean, std and preprocessing."
     )

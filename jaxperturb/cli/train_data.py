@@ -50,11 +50,9 @@ def a_tenth(data: Dataset) -> int:
 
 def _read(settings: Mapping[str, Any]) -> tuple[Dataset, Dataset | None]:
     dataset, root, labels = settings["dataset"], settings["data"], settings["labels"]
-    name, path, reading = (
-        known_name(dataset),
-        Path(dataset),
-        (settings["input_shape"], settings["pixel_range"]),
-    )
+    name = known_name(dataset)
+    path = Path(dataset)
+    reading = (settings["input_shape"], settings["pixel_range"])
     if labels not in (None, FOLDERS):
         if not path.is_dir():
             raise ValueError("--labels is for a folder of images.")

@@ -167,11 +167,9 @@ class AttackJob(Job):
         return outcome
 
     def _outcome(self, image: np.ndarray, label: Any, goal: Any, found: Any, saved: str) -> Outcome:
-        head, before, targeted = (
-            self.head,
-            self.head.predict(found.input_logits),
-            self.settings["targeted"],
-        )
+        head = self.head
+        before = self.head.predict(found.input_logits)
+        targeted = self.settings["targeted"]
         row = {
             **self.named("prediction", before),
             "probability": head.confidence(found.input_logits, before),

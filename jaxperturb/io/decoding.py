@@ -42,8 +42,7 @@ def _scaled(values: np.ndarray, white: float, pixel_range: PixelRange) -> np.nda
     if white > 1 and 0 < high <= _NEARLY_BLACK * white:
         raise ValueError(
             f"its brightest value is {high:g} of {white:g}, so it is nearly black, or has fewer "
-            "bits "
-            f"than its format. {_GIVE_RANGE}"
+            f"bits than its format. {_GIVE_RANGE}"
         )
     return values / np.float32(white)
 

@@ -176,10 +176,8 @@ class PatchJob(Job):
         self, item: Input, patch: Any, image: np.ndarray, label: Any, logits: Any, trial: Any
     ) -> Outcome:
         saved = f"{ADVERSARIAL}/{item.name}.{'png' if fits_png(trial.patched[None])[0] else 'npy'}"
-        before, target = (
-            self.head.predict(logits),
-            self.check_labels("target", patch.target[None], 1)[0],
-        )
+        before = self.head.predict(logits)
+        target = self.check_labels("target", patch.target[None], 1)[0]
         row = {
             **self.named("prediction", before),
             "target": self.head.cell(target),

@@ -41,8 +41,7 @@ class Replacement:
         if taken := [n for n in new_files if n not in old_files and (self.folder / n).exists()]:
             raise ValueError(
                 f"{self.folder} holds {some(taken)}, which the earlier run did not write. Move "
-                "that "
-                "away, and give the same command without --overwrite."
+                "that away, and give the same command without --overwrite."
             )
         paths = (self.staging / name for name in new_files)
         list(map_in_order(flush_to_disk, paths, _FLUSHING_THREADS))

@@ -290,10 +290,8 @@ class _Run:
 
     def finish(self) -> Ending:
         """Whichever host finds every row there writes what concerns them all."""
-        statuses, folder = (
-            Counter(row["status"] for row in self.journal.rows()),
-            self.folder.writing,
-        )
+        statuses = Counter(row["status"] for row in self.journal.rows())
+        folder = self.folder.writing
         if statuses.total() < len(self.inputs):
             return Ending(self.path, statuses, None)
         with locks.alone(self.path):

@@ -214,10 +214,8 @@ def _refuse_shifted_labels(inputs: Sequence[Input], model: Classifier) -> None:
     batch = read_batch(_sample(known, _SHIFT_SAMPLE, 0), model)
     if not len(batch.images):
         return
-    given, predicted = (
-        np.array([i.label for i in batch.readable]),
-        np.argmax(model(batch.images), 1),
-    )
+    given = np.array([i.label for i in batch.readable])
+    predicted = np.argmax(model(batch.images), 1)
     right = int((predicted == given).sum())
     for shift in shifts:
         hits = given[np.asarray(predicted) == given + shift]

@@ -210,10 +210,8 @@ def test_torchvision_networks_take_other_channel_counts(tmp_path, channels):
     network.features[0] = torch.nn.Conv2d(channels, 64, 3, 2)
     torch.save(network.state_dict(), tmp_path / "w.pt")
     options = {"weights": tmp_path / "w.pt", "classes": 2, "input_shape": (32, 32, channels)}
-    source, x = (
-        tb.load_source("torchvision:squeezenet1_1", **options),
-        torch.rand(1, channels, 32, 32),
-    )
+    source = tb.load_source("torchvision:squeezenet1_1", **options)
+    x = torch.rand(1, channels, 32, 32)
     assert torch.equal(source.module(x), network(x))
     assert source.classifier().input_shape == (32, 32, channels)
 
