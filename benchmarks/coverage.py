@@ -40,7 +40,6 @@ COLUMNS = (
     "logits",
     "worst layer",
     "gradient",
-    "its tolerance",
     "spread",
     "result",
 )
@@ -59,7 +58,6 @@ def _row(name: str) -> list[str]:
         max(parity[f"{form}logits"].error for form in ("", "frozen ")),
         max(check.error for check in parity.layers),
         max(parity[f"{form}input gradient"].error for form in ("", "frozen ")),
-        parity["input gradient"].tolerance,
         parity.spread,
     )
     result = "ok" if parity else f"MISMATCH at {parity.first_departure}"

@@ -71,7 +71,7 @@ def _read(settings: Mapping[str, Any]) -> tuple[Dataset, Dataset | None]:
     if path.suffix.lower() == ".npz":
         return from_npz(path, settings["pixel_range"])
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return from_table(path, path.parent, settings["label_column"], *reading)
+        return from_table(path, None, settings["label_column"], *reading)
     raise ValueError(
         f"--dataset is one of {', '.join(CONVENTIONS)}, a table, an .npz or a folder, not "
         f"{dataset!r}."

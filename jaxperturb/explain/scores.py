@@ -64,8 +64,8 @@ def ranks(saliency: Array) -> Array:
     """(H, W) places from 0, the most salient first. Ties fall in a fixed random order."""
     shuffled = np.random.default_rng(0).permutation(saliency.size)
     order = jnp.asarray(shuffled)[jnp.argsort(-saliency.ravel()[shuffled], stable=True)]
-    places = jnp.zeros(saliency.size, jnp.int32).at[order].set(jnp.arange(saliency.size))
-    return places.reshape(saliency.shape)
+    places = jnp.arange(saliency.size, dtype=jnp.int32)
+    return jnp.zeros_like(places).at[order].set(places).reshape(saliency.shape)
 
 
 def pointing(saliency: Array, boxes: Array, tolerance: Any = 15) -> Array:

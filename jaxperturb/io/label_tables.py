@@ -5,6 +5,7 @@ the one with a heading that means a label, or else the only other one. Any doubt
 """
 
 import csv
+import mimetypes
 import posixpath
 import re
 from collections import defaultdict
@@ -22,12 +23,13 @@ _LABEL_HEADINGS = (
     *("target", "category", "y"),
 )
 _OTHER_HEADINGS = ("index", "idx", "id", "unnamed:0", "fold", "split", "set", "width", "height")
+_LOOK_ALIKES = str.maketrans("\\\N{NO-BREAK SPACE}", "/ ")
 Row = list[str]
 
 
 def path_key(text: str) -> str:
     """The same for Windows' separators and letter case, and for macOS's decomposed accents."""
-    return posixpath.normpath(normalize("NFC", text).replace("\\", "/").casefold())
+    return posixpath.normpath(normalize("NFC", text).translate(_LOOK_ALIKES).casefold())
 
 
 def _endings(path: Path) -> Iterator[str]:
@@ -124,12 +126,26 @@ def _label_cells(
     return ["".join(row[column : column + 1]) for row in rows], f"column {column + 1}"
 
 
+def _refuse_missing_files(
+    path: Path, rows: list[Row], names: list[str], matches: list[int]
+) -> None:
+    """Above the first match, only an image's suffix tells a file from a heading."""
+    for line in sorted(set(range(len(rows))).difference(matches)):
+        is_row = line > matches[0] and len(rows[line]) > 1 and names[line]
+        if is_row or str(mimetypes.guess_type(names[line])[0]).startswith("image/"):
+            raise ValueError(
+                f"{path} names {names[line]!r}, which is no image in or below its folder. To take "
+                "the images that are there, name the folder, and give the table as --labels."
+            )
+
+
 def read_label_table(
-    path: Path, images: Sequence[Path], wanted: str | None = None
+    path: Path, images: Sequence[Path], wanted: str | None = None, *, is_source: bool = False
 ) -> tuple[dict[int, list[str]], str]:
     """The label cells of each image that the table names, by its position, and their column.
 
-    Titles, blank rows and the rows of other files are passed over.
+    Titles and blank rows are passed over. So are the rows of other files, unless the table
+    `is_source` of the images: it must then lose none.
     """
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(
@@ -157,6 +173,8 @@ def read_label_table(
 
     names = ["".join(row[table.file_columns[0] :][:1]) for row in table.rows]
     matches = [line for line, name in enumerate(names) if path_key(name) in owners]
+    if is_source:
+        _refuse_missing_files(path, table.rows, names, matches)
     cells, column = _label_cells(path, table, matches[0], [table.rows[n] for n in matches], wanted)
     given: dict[int, list[str]] = defaultdict(list)
     for line, cell in zip(matches, cells, strict=True):

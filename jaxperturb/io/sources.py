@@ -16,7 +16,7 @@ from jaxperturb.io.batches import read_batch
 from jaxperturb.io.files import PathLike
 from jaxperturb.io.inputs import Input, find_inputs
 from jaxperturb.io.journal import Journal, Record
-from jaxperturb.io.label_tables import TABLE_SUFFIXES
+from jaxperturb.io.label_tables import TABLE_SUFFIXES, read_label_table
 from jaxperturb.io.labels import FOLDERS, Classes, labelled
 from jaxperturb.io.layout import ADVERSARIAL, RESTORED, is_run_folder
 
@@ -153,8 +153,11 @@ class Source:
     def _from_files(self, model: Classifier, classes: Classes, selection: Selection) -> list[Input]:
         inputs, labels = _with_origins(self._files), selection.labels
         if self._table:
-            inputs = labelled(inputs, classes, self._table, selection.label_column, may_omit=True)
-            labels = labels or OWN_LABELS
+            paths = [item.path for item in inputs]
+            named, _ = read_label_table(self._table, paths, selection.label_column, is_source=True)
+            inputs, labels = [inputs[number] for number in sorted(named)], labels or OWN_LABELS
+            if labels == OWN_LABELS:
+                inputs = labelled(inputs, classes, self._table, selection.label_column)
         has_own = all(item.label is not None for item in inputs)
         if labels in (None, OWN_LABELS) and selection.needs_labels:
             labels = OWN_LABELS if has_own else FOLDERS

@@ -124,11 +124,19 @@ def from_folders(
 
 
 def from_table(
-    table: Path, root: Path, column: str | None, shape: Sequence[int], pixel_range: PixelRange
+    table: Path,
+    root: Path | None,
+    column: str | None,
+    shape: Sequence[int],
+    pixel_range: PixelRange,
 ) -> tuple[Dataset, Dataset | None]:
-    """The images below `root` that the table labels. Classes count in order, numbers by value."""
+    """The images below `root` that the table labels, or without a root all that it names.
+
+    Classes count in sorted order, and numbers by value.
+    """
+    is_source, root = root is None, root or table.parent
     paths = [item.path for item in find_inputs([root])[0]]
-    cells, _ = read_label_table(table, paths, column)
+    cells, _ = read_label_table(table, paths, column, is_source=is_source)
     labels = {paths[row]: set(filter(None, own)) for row, own in sorted(cells.items()) if any(own)}
     for path, own in labels.items():
         if len(own) > 1:

@@ -34,6 +34,7 @@ def _read(tmp_path, text, inputs=FILES, column=None, classes=NAMED):
         "Mine, 2\n\nLabel\tNote\tFile\n2\tx\ta\\one.jpg\n0\t\t./a/my two.PNG\n1\t\tb/three.jpg\n",
         'sep=,\n,image,class\n0,one,ÉMEU\n1,my two,"tabby, tabby cat"\n2,three,Golden_Retriever\n',
         'other.jpg 1\nthree.jpg 1\n"my two.PNG"  0\none.jpg 2\none.jpg émeu\n',
+        "one.jpg,2\nmy\xa0two.png,0\nthree.jpg,1",
         "Labels\nid,file,class\n0,one,2\n1,my two,0\n2,three,1",
         "Labels\none.jpg,e\u0301meu\nmy two.png,0\nthree.jpg,1.00e+00",
         "photos/a/one.jpg|2\rphotos/a/my two.PNG|tabby cat\rphotos/b/three.jpg|1\r",

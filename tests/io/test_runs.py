@@ -50,16 +50,17 @@ def _batches_done(out):
 
 
 def test_a_run_holds_what_the_method_gives_and_loads_back():
-    _run("run", labels="folders", seed=5)
+    model = linear_model(SHAPE, 3, -LINEAR.weights)
+    _run("run", model, labels="folders", seed=5)
     run = jp.load_run("run")
     files, ids = ([row[name] for row in run.rows] for name in ("file", "id"))
     labels = [int(Path(file).parent.name) for file in files]
     options = {"eps": 0.2, "steps": 3, "key": 5, "ids": ids, "quantize": True}
-    expected = jp.pgd(LINEAR, jp.load_images(files, LINEAR), labels, **options)
+    expected = jp.pgd(model, jp.load_images(files, model), labels, **options)
     assert [row["label"] for row in run.rows] == labels and expected.success.all()
     assert [row["steps"] for row in run.rows] == expected.steps.tolist()
     assert_close([run.arrays(row)["adversarial"] for row in range(COUNT)], expected.adversarial)
-    right = sum(np.array(labels) == np.argmax(LINEAR(jp.load_images(files, LINEAR)), 1))
+    right = sum(np.array(labels) == np.argmax(expected.input_logits, 1))
     assert 0 < right < COUNT, "an image that was wrong already is no success"
     assert run.summary.items() >= {"images": COUNT, "successes": right}.items()
     assert len(list(Path("run/pictures").iterdir())) == 1

@@ -76,6 +76,20 @@ def test_every_source_gives_the_images_with_their_labels(name):
     assert [(row["label"], row["prediction"]) for row in run.rows] == [(own, own) for own in LABELS]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label\ngone.png,1\np01.png,1", "names 'gone.png', which is no image"),
+        ("file,label\np01,1\ngone,2", "names 'gone', which is no image"),
+        ("file,label\np01.png,1\np02.png,", "no label for 1 image"),
+    ],
+)
+def test_a_table_of_files_loses_none_of_its_rows(text, message):
+    Path("in/t.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        _attack("in/t.csv")
+
+
 def test_a_loaders_sampler_chooses_the_images():
     loader = DataLoader(_tensors(), 2, sampler=SubsetRandomSampler([20, 3, 9]))
     assert [(row["id"], row["label"]) for row in _attack(loader).rows] == [(3, 1), (9, 2), (20, 3)]
