@@ -50,7 +50,7 @@ def _row(name: str) -> list[str]:
     shape = None
     if name.startswith("torchvision:"):
         shape = (224, 224) if "vit" in name else (96, 96)  # small, where the model allows it
-    source = tb.load_source(name, pretrained=False, input_shape=shape)
+    source = tb.load_source(name, pretrained=False, input_shape=shape, classes=1000)
     randomize(source)
     module = source.module.requires_grad_(False)
     parity = tb.compare(module, source.classifier())

@@ -316,10 +316,9 @@ class Classifier:
         stored: dict[str, Any] = {layer.node: None for layer in layers.values()}
         for name, layer in layers.items():
             if (nudge := nudges[name]) is not None:
-                earlier = stored[layer.node]  # a module and its last child share a node
-                stored[layer.node] = to_stored(nudge, layer, size) + (
-                    0 if earlier is None else earlier
-                )
+                # A module and its last child share a node, perhaps under different shapes.
+                own, earlier = to_stored(nudge, layer, size), stored[layer.node]
+                stored[layer.node] = own if earlier is None else own + earlier.reshape(own.shape)
         if isinstance(self.function, Graph):
             logits, values = self.function.probe(self.weights, batch, stored)
         else:

@@ -179,3 +179,9 @@ def test_where_rounding_decides_the_gradient_there_is_no_verdict():
     ours = jp.Classifier(lambda x: 2 * chaotic(x * 1.0000001, jnp.sin), input_shape=SHAPE)
     parity = tb.compare(Probe(lambda x: chaotic(x, torch.sin)), ours)
     assert not parity and parity.is_undecided and "No verdict" in str(parity)
+
+
+def test_a_wrong_gradient_is_found_where_two_layers_are_views_of_one_value():
+    views = nn.Conv2d(3, 4, 1), nn.Flatten(2), nn.Unflatten(2, (2, 2, 4)), nn.Flatten()
+    module = nn.Sequential(*views, nn.Linear(64, 3))
+    assert not tb.compare(Misreported(module, 0.9), tb.convert(module, (4, 4, 3)))

@@ -27,8 +27,11 @@ def _photos(photo, count):
 
 
 def _wait_for_rows(process, journal):
-    size = journal.stat().st_size if journal.exists() else 0
-    while process.poll() is None and not (journal.exists() and journal.stat().st_size > size):
+    def batches():
+        return journal.read_bytes().count(b"}]}") if journal.exists() else 0
+
+    before = batches()
+    while process.poll() is None and batches() == before:
         time.sleep(0.002)
 
 
@@ -43,7 +46,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(launch, ph
         process.send_signal(how)
         output = output_of(process, 130 if how == signal.SIGINT else -how)
         counts.append(len(jp.load_run("run").rows))
-    assert "The same command goes on in run" in output
+    assert "The same command resumes in run" in output
     assert counts == sorted(set(counts)) and counts[-1] < 400
     assert f"{counts[-1]} of 400 image(s) are in run from before" in output_of(
         launch(*command, "--out", "run")
