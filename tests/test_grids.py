@@ -106,9 +106,11 @@ def test_zero_shot_clip_works_with_every_method():
     assert tb.compare(module, model)
     assert Grids(model).default_layer().name == "clip.vision_model.encoder.layers.1.layer_norm1"
     assert jp.grad_cam(model, pixels).mask.shape == (2, 4, 4)
-    for explain in (jp.pixel_mask, jp.meaningful_perturbation, jp.extremal_perturbation):
+    for explain in (jp.pixel_mask, jp.meaningful_perturbation):
         losses = explain(model, pixels, steps=10).history["loss"]
         assert (losses[:, -1] < losses[:, 0]).all()
+    region = jp.extremal_perturbation(model, pixels, area=0.3)  # its loss has a growing weight
+    assert (region.history["reward"][:, -1] > region.history["reward"][:, 0]).all()
     labels = np.asarray(model(pixels)).argmax(1)
     assert jp.robustness(model, pixels, labels, eps=0.5, steps=20).accuracy.tolist() == [0]
     assert jp.fool(model, pixels, (labels + 1) % 3, eps=0.5, confidence=0).success.all()
