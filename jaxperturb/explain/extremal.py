@@ -37,7 +37,7 @@ MAX_AREAS = 64
 _BLURS = {"even": blur_within, "published": blur_on_black}
 _LEVELS, _MOMENTUM = 8, 0.9
 # The area term grows any difference into a region, so it must not see that of rounding.
-_ROUNDING = 1e-6
+_ROUNDING = 1e-5
 
 _PUBLISHED = {
     "area": 0.1,
