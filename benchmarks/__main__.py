@@ -16,8 +16,8 @@ from benchmarks.cases import CASES
 from benchmarks.measure import match_frameworks, measure
 from benchmarks.workload import Workload
 from jaxperturb.cli.options import fractions
-from jaxperturb.ops.devices import default_device
-from jaxperturb.threads import usable_cores
+from jaxperturb.runtime.devices import default_device
+from jaxperturb.runtime.threads import usable_cores
 
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv3_small_100.lamb_in1k"]
 

@@ -9,8 +9,8 @@ import torch
 import torchvision
 
 import torch_bridge as tb
-from jaxperturb.threads import map_in_order
-from torch_bridge.random_weights import randomize
+from jaxperturb.runtime.threads import map_in_order
+from torch_bridge.loading.random_weights import randomize
 
 TIMM = [
     "beit_base_patch16_224",

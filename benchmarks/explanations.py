@@ -22,7 +22,7 @@ from benchmarks.saliency_maps import BLOCK, CONTENDERS, in_blocks, maps_of
 from benchmarks.tables import print_table
 from jaxperturb.explain.scores import SCORES, pointing
 from jaxperturb.ops.filters import resize
-from torch_bridge.random_weights import randomize
+from torch_bridge.loading.random_weights import randomize
 
 CURVE_STEPS = 10
 METHODS = ("grad-cam", "meaningful", "pixel-mask", "extremal")

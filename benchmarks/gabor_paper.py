@@ -16,8 +16,8 @@ import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.cli.train_data import CONVENTIONS, PROTOCOLS, a_tenth, load_data
 from jaxperturb.cli.train_run import DEFAULTS
-from jaxperturb.gabor.training import score
 from jaxperturb.io.files import replacing
+from jaxperturb.training.epochs import score
 
 BETAS = (1e-3, 3e-3, 1e-2)
 # Clean accuracy, and accuracy at each eps, from the authors' plotting script.

@@ -20,7 +20,7 @@ from benchmarks.case import OURS
 from benchmarks.cases import CASES
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
-from jaxperturb.ops.devices import MEGABYTE, default_device
+from jaxperturb.runtime.devices import MEGABYTE, default_device
 
 SHORTEST_TURN = 0.5
 

@@ -22,7 +22,7 @@ from benchmarks.patch_set import ADAPTIVE, RECIPES, Recipe, trained
 from benchmarks.photographs import Photographs, halves
 from jaxperturb.defend.boxes import inside
 from jaxperturb.io.images import to_picture
-from jaxperturb.io.plots import render
+from jaxperturb.viz.plots import render
 
 # This many more trials have the patch against an edge or in a corner.
 AT_THE_BORDER = 32

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 import jaxperturb as jp
-from jaxperturb.batching import take_rows
 from jaxperturb.io.files import replacing
+from jaxperturb.runtime.chunks import take_rows
 
 # Maps are made, and kept, this many at a time. It fills two cores.
 BLOCK = 8

@@ -17,8 +17,8 @@ from benchmarks.case import OURS
 from benchmarks.measure import match_frameworks, measure
 from benchmarks.tables import markdown
 from benchmarks.workload import Workload
-from jaxperturb.io.plots import render
-from jaxperturb.io.run_folder import write_json
+from jaxperturb.runs.run_folder import write_json
+from jaxperturb.viz.plots import render
 from torch_bridge.reference.networks import network
 
 RESNET = "resnet18.a1_in1k"

@@ -10,8 +10,8 @@ from torch.nn import functional
 import jaxperturb as jp
 from benchmarks.case import OURS, Case, require_close
 from benchmarks.workload import Workload
-from jaxperturb.gabor.training import Epochs
-from torch_bridge.gabor_checkpoints import to_module
+from jaxperturb.training.epochs import Epochs
+from torch_bridge.loading.gabor_checkpoints import to_module
 
 BATCH = 128
 

@@ -12,12 +12,12 @@ import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.io.images import sample_images
 from jaxperturb.io.inputs import find_inputs
-from jaxperturb.ops.devices import default_device
-from torch_bridge.datasets import load_dataset
-from torch_bridge.modules import Scores
-from torch_bridge.random_weights import randomize
+from jaxperturb.runtime.devices import default_device
+from torch_bridge.conversion.modules import Scores
+from torch_bridge.loading.datasets import load_dataset
+from torch_bridge.loading.random_weights import randomize
+from torch_bridge.loading.zoo import Source
 from torch_bridge.reference import Normalized
-from torch_bridge.zoo import Source
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from .attack.pgd import PGD, pgd
 from .attack.placement import apply_patch
 from .attack.robustness import Robustness, robustness
 from .attack.search import Attack
-from .classifier import Classifier
-from .datasets import Dataset
 from .defend.defended import defended
 from .defend.inpainter import Inpainter, fill_holes
 from .defend.removal import Defence, locate_patch, remove_patch
@@ -24,16 +22,18 @@ from .explain.scores import Scores, score_maps
 from .gabor.layer import GaborLayer
 from .gabor.lipschitz import gabor_lipschitz, sigma_regularizer
 from .gabor.network import GaborNetwork
-from .gabor.training import Recipe, Training, train
+from .io.datasets import Dataset
 from .io.images import UnreadableImageError, fit_boxes, load_images, save_image
 from .io.models import load_model, save_model
 from .io.patches import load_patch, save_patch
-from .io.run_files import run_files
-from .io.saved_run import SavedRun, load_run
-from .io.sweep_job import contact_sheet
+from .model.classifier import Classifier
+from .model.preprocessing import Preprocessing
 from .ops.gabor import gabor_filters
-from .preprocessing import Preprocessing
+from .runs.jobs.sweep import contact_sheet
+from .runs.run_files import run_files
+from .runs.saved_run import SavedRun, load_run
 from .sweeps import Sweep, sweep
+from .training.epochs import Recipe, Training, train
 
 __all__ = [
     "APGD",

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxperturb.ops.kinks import absolute, absolute_power
+from jaxperturb.ops.nonsmooth import absolute, absolute_power
 
 
 def without(logits: Array, target: ArrayLike) -> Array:

@@ -15,14 +15,15 @@ from jaxperturb.attack.apgd import apgd
 from jaxperturb.attack.fool import Fool, fool
 from jaxperturb.attack.pgd import PGD, pgd
 from jaxperturb.attack.robustness import Robustness
-from jaxperturb.batching import Progress, share_of, take_rows
 from jaxperturb.checks import check_count, check_ids, check_images, check_per_image
-from jaxperturb.classifier import Classifier
 from jaxperturb.explain.extremal import ExtremalPerturbation, extremal_perturbation
 from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
 from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
 from jaxperturb.explain.scores import SCORES, Scores
-from jaxperturb.ops.devices import check_memory
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.runtime.chunks import share_of, take_rows
+from jaxperturb.runtime.devices import check_memory
+from jaxperturb.types import Progress
 
 MAX_CALLS = 10_000
 # The settings that may differ within a batch. Their whole grid shares the device with the images.

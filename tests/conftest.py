@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb import compiled
+from jaxperturb.runtime import compilation as compiled
 from tests.helpers import tiny_module
 
 jax.config.update("jax_default_matmul_precision", "highest")

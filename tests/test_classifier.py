@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jaxperturb as jp
-from jaxperturb.classes import check_classes, find_class
+from jaxperturb.model.classes import check_classes, find_class
 from tests.helpers import assert_close, channels_first, channels_last, random_array
 from torch_bridge.reference import Normalized
 

@@ -10,8 +10,9 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb import classifier, compiled
-from jaxperturb.graph.freeze import freeze
+from jaxperturb.model import classifier
+from jaxperturb.model.graph.freeze import freeze
+from jaxperturb.runtime import compilation as compiled
 
 CARD = namedtuple("Card", "platform")("gpu")
 IMAGES = np.random.default_rng(0).random((2, 16, 16, 3), np.float32)

@@ -8,7 +8,7 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.grids import Grid, Grids
+from jaxperturb.model.grids import Grid, Grids
 from tests.helpers import assert_close, channels_first
 
 WIDTH = 8

@@ -15,7 +15,7 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.heads import Binary, Head, Multilabel, Regression
+from jaxperturb.model.heads import Binary, Head, Multilabel, Regression
 from tests.helpers import assert_close, channels_first, random_array
 
 SHAPE = (16, 16, 3)

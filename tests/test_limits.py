@@ -8,7 +8,7 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb import limits
+from jaxperturb.runtime import limits
 
 GIGABYTE = 2**30
 VERSION_2 = "0::/job/step"

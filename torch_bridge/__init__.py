@@ -1,15 +1,15 @@
 """PyTorch classifiers as pure JAX, and the references that jaxperturb is checked against."""
 
-from torch_bridge.conversion import convert
-from torch_bridge.datasets import load_dataset, wordnet_ids
+from torch_bridge.conversion.convert import convert
+from torch_bridge.conversion.lowering.custom import register_lowering
 from torch_bridge.errors import ConversionError, UnsupportedOperatorError
-from torch_bridge.gabor_checkpoints import load_checkpoint, save_checkpoint
 from torch_bridge.inpainters.loading import load_inpainter
-from torch_bridge.loading import load, load_source
-from torch_bridge.lowering.custom import register_lowering
-from torch_bridge.parity import Parity, compare
+from torch_bridge.loading.datasets import load_dataset, wordnet_ids
+from torch_bridge.loading.gabor_checkpoints import load_checkpoint, save_checkpoint
+from torch_bridge.loading.load import load, load_source
 from torch_bridge.tensors import to_jax, to_tensor
 from torch_bridge.torch_module import to_torch
+from torch_bridge.validation.parity import Parity, compare
 
 __all__ = [
     "ConversionError",

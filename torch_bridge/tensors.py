@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from jaxperturb.ops.devices import default_device
+from jaxperturb.runtime.devices import default_device
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:

@@ -9,11 +9,11 @@ from jax import Array
 from torch import Tensor, nn
 
 from jaxperturb import Classifier
-from jaxperturb.batching import choose_chunk_size
-from jaxperturb.classifier import LONG_JOB
-from jaxperturb.compiled import compile_for
-from jaxperturb.ops.devices import device_of
-from jaxperturb.threads import map_in_order
+from jaxperturb.model.classifier import LONG_JOB
+from jaxperturb.runtime.chunks import choose_chunk_size
+from jaxperturb.runtime.compilation import compile_for
+from jaxperturb.runtime.devices import device_of
+from jaxperturb.runtime.threads import map_in_order
 from torch_bridge.tensors import to_jax, to_tensor
 
 

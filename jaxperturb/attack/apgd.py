@@ -9,10 +9,10 @@ from jax import Array
 from jaxperturb.attack.method import STOP_MARGIN, AttackMethod, LossName
 from jaxperturb.attack.norms import NormName
 from jaxperturb.attack.search import Attack, attack_with
-from jaxperturb.batching import Progress
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree
+from jaxperturb.types import Progress
 
 _MOMENTUM = 0.25
 # Progress has stalled unless more than this share of the steps since the last check gained.

@@ -9,14 +9,14 @@ from jax import Array
 
 from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.search import Attack, attack_with
-from jaxperturb.batching import Progress
 from jaxperturb.checks import check_choice, check_number, check_numbers
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
-from jaxperturb.ops.kinks import clamp
+from jaxperturb.engine.presets import Presets, resolve
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.noise import uniform
-from jaxperturb.presets import Presets, resolve
+from jaxperturb.ops.nonsmooth import clamp
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.types import Progress
 
 Goal = Literal["log", "probability"]
 

@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxperturb.attack.norms import NORMS
 from jaxperturb.attack.search import Attacker, Found, succeeds
-from jaxperturb.batching import map_chunks
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.chunks import map_chunks
 
 NOISE_TRIES = 8
 # With fewer robust images than this, a level curve may well be chance.

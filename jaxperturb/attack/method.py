@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxperturb.attack.norms import NORMS, Norm, NormName
 from jaxperturb.checks import check_choice, check_count, check_number
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_STEPS
 from jaxperturb.engine.method import State, Task, Terms
 from jaxperturb.engine.slots import StoppingMethod
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree, static
 
 LossName = Literal["cross-entropy", "margin", "dlr"]

@@ -22,7 +22,6 @@ from jaxperturb.attack.placement import (
     draw_placement,
     paste,
 )
-from jaxperturb.batching import Progress, take_chunk, take_rows
 from jaxperturb.checks import (
     as_pixels,
     check_choice,
@@ -32,12 +31,14 @@ from jaxperturb.checks import (
     is_8_bit,
     round_to_8_bit,
 )
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_SAMPLES, run
 from jaxperturb.engine.method import Method, Task, Terms, cosine_decay
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.noise import uniform
 from jaxperturb.ops.windows import Pair
 from jaxperturb.pytrees import pytree
+from jaxperturb.runtime.chunks import take_chunk, take_rows
+from jaxperturb.types import Progress
 
 Shape = Literal["square", "round"]
 DEFAULT_SHARE = 66 / 224

@@ -14,11 +14,11 @@ from jaxperturb.attack.placement import (
     draw_placement,
     paste,
 )
-from jaxperturb.batching import map_chunks
 from jaxperturb.checks import check_ids, check_images, check_key, round_to_8_bit
-from jaxperturb.classifier import Classifier
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
+from jaxperturb.runtime.chunks import map_chunks
 
 
 @pytree

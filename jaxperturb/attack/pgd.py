@@ -9,11 +9,11 @@ from jax import Array
 from jaxperturb.attack.method import STOP_MARGIN, AttackMethod, LossName
 from jaxperturb.attack.norms import NormName
 from jaxperturb.attack.search import Attack, attack_with
-from jaxperturb.batching import Progress
 from jaxperturb.checks import check_numbers, is_traced
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree
+from jaxperturb.types import Progress
 
 
 @pytree

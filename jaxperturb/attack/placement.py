@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxperturb.checks import as_pixels, check_number
 from jaxperturb.ops.filters import blend
-from jaxperturb.ops.kinks import clamp
+from jaxperturb.ops.nonsmooth import clamp
 from jaxperturb.ops.windows import Pair
 
 

@@ -20,11 +20,12 @@ from jaxperturb.attack.search import (
     check_eps,
     check_samples,
 )
-from jaxperturb.batching import Progress, share_of
 from jaxperturb.checks import check_choice, check_ids, check_images, check_key
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import make_tasks
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.chunks import share_of
+from jaxperturb.types import Progress
 
 ATTACKS: dict[str, Sequence[tuple[AttackMethod, str]]] = {
     "auto": [(APGD(), "cross-entropy"), (APGD(), "dlr")],

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxperturb.attack.method import LOSSES, AttackMethod, Record
-from jaxperturb.batching import Progress, choose_chunk_size, map_chunks, share_of, take_rows
 from jaxperturb.checks import (
     as_pixels,
     check_choice,
@@ -23,14 +22,16 @@ from jaxperturb.checks import (
     is_traced,
     round_to_8_bit,
 )
-from jaxperturb.classifier import LONG_JOB, Classifier, predict_chunk
-from jaxperturb.compiled import Programs
 from jaxperturb.engine import slots
 from jaxperturb.engine.loop import MAX_SAMPLES, MAX_STEPS, make_tasks, strongly_typed
 from jaxperturb.engine.method import Task
 from jaxperturb.engine.queue import STATES_PER_SLOT, Queue
-from jaxperturb.heads import Head
+from jaxperturb.model.classifier import LONG_JOB, Classifier, predict_chunk
+from jaxperturb.model.heads import Head
 from jaxperturb.pytrees import pytree
+from jaxperturb.runtime.chunks import choose_chunk_size, map_chunks, share_of, take_rows
+from jaxperturb.runtime.compilation import Programs
+from jaxperturb.types import Progress
 
 MAX_RESTARTS = 10_000
 # DLR aims at this many of the next likeliest classes in turn.

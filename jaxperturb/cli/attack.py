@@ -52,7 +52,7 @@ def attack(
 ) -> None:
     """Add noise that changes each image's class, and save files that still do when read back."""
     from jaxperturb.cli.folder_run import FolderRun
-    from jaxperturb.io.attack_job import ATTACKERS, AttackJob
+    from jaxperturb.runs.jobs.attack import ATTACKERS, AttackJob
 
     given: dict[str, Any] = {
         "eps": None if eps is None else shared.fraction("eps", eps),

@@ -9,7 +9,7 @@ import typer
 from jaxperturb.cli.options import parse_numbers
 
 if TYPE_CHECKING:
-    from jaxperturb.io.sources import Selection, Source
+    from jaxperturb.runs.sources import Selection, Source
 
 
 def _option(text: str, *names: str, **settings: Any) -> Any:
@@ -57,7 +57,7 @@ class DataOptions:
     pixel_range: PixelRange = None
 
     def source(self) -> "Source":
-        from jaxperturb.io.sources import NamedDataset, Source
+        from jaxperturb.runs.sources import NamedDataset, Source
 
         if bool(self.inputs) == bool(self.dataset):
             raise ValueError(
@@ -74,7 +74,7 @@ class DataOptions:
         )
 
     def selection(self, seed: int, *, needs_labels: bool = False) -> "Selection":
-        from jaxperturb.io.sources import Selection
+        from jaxperturb.runs.sources import Selection
 
         labels = self.labels, self.label_column, self.label_offset
         return Selection(*labels, self.split, self.limit, seed, needs_labels)

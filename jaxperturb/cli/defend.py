@@ -33,8 +33,8 @@ def defend(
 ) -> None:
     """Find an adversarial patch in each image, paint it out, and classify again."""
     from jaxperturb.cli.folder_run import FolderRun
-    from jaxperturb.io.defend_job import DefendJob
-    from jaxperturb.io.sources import OWN_LABELS
+    from jaxperturb.runs.jobs.defend import DefendJob
+    from jaxperturb.runs.sources import OWN_LABELS
 
     given: dict[str, Any] = {"threshold": threshold, "confirm": confirm, "layer": layer}
     files = FolderRun(replace(data, labels=data.labels or OWN_LABELS), run, source, seed)

@@ -10,8 +10,8 @@ from jaxperturb.cli.run_options import Out, Overwrite, RunOptions
 def demo(out: Out = None, overwrite: Overwrite = False) -> None:
     """Explain a portrait of Grace Hopper with both mask methods and a pretrained ResNet-18."""
     from jaxperturb.cli.folder_run import FolderRun
-    from jaxperturb.io.explain_job import ExplainJob
     from jaxperturb.io.images import sample_photograph
+    from jaxperturb.runs.jobs.explain import ExplainJob
 
     source, data, folders = ModelOptions(), DataOptions([sample_photograph()]), []
     for method in ("meaningful", "pixel-mask"):

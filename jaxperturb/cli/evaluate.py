@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy and flip rate under attack, over a list of eps. It needs labels."""
     from jaxperturb.cli.folder_run import FolderRun
-    from jaxperturb.io.evaluate_job import EvaluateJob
+    from jaxperturb.runs.jobs.evaluate import EvaluateJob
 
     given: dict[str, Any] = {
         "eps": shared.fractions("eps", eps) if eps else None,

@@ -96,7 +96,7 @@ def explain(
     """Show which parts of each image make the model see its class."""
     arguments = dict(locals())
     from jaxperturb.cli.folder_run import FolderRun
-    from jaxperturb.io.explain_job import EXPLAINERS, ExplainJob
+    from jaxperturb.runs.jobs.explain import EXPLAINERS, ExplainJob
 
     names = {name: set(own.presets((224, 224))["default"]) for name, own in EXPLAINERS.items()}
     given = {name: arguments[name] for name in sorted(set().union(*names.values()))}

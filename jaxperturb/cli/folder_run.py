@@ -7,21 +7,21 @@ from typing import Any
 import typer
 
 from jaxperturb.checks import some
-from jaxperturb.classes import short_name
 from jaxperturb.cli.cluster import Cluster
 from jaxperturb.cli.data_options import DataOptions, parse_pixel_range
 from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 from jaxperturb.cli.terminal import SOME_FAILED, ProgressBar, console
-from jaxperturb.io.batches import OK, Failure
 from jaxperturb.io.boxes import BoxFile
 from jaxperturb.io.inputs import Input
-from jaxperturb.io.job import Job
 from jaxperturb.io.layout import REPORT, is_run_folder
-from jaxperturb.io.run_folder import RunFolder, Share
-from jaxperturb.io.runner import Observer, Plan, run_job
-from jaxperturb.io.sources import classes_of
+from jaxperturb.model.classes import short_name
+from jaxperturb.runs.batches import OK, Failure
+from jaxperturb.runs.job import Job
+from jaxperturb.runs.run_folder import RunFolder, Share
+from jaxperturb.runs.runner import Observer, Plan, run_job
+from jaxperturb.runs.sources import classes_of
 
 
 class _Watcher(Observer):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from jaxperturb.checks import some
 from jaxperturb.cli.terminal import console
-from jaxperturb.ops.devices import default_device, devices_beside
-from jaxperturb.threads import usable_cores
+from jaxperturb.runtime.devices import default_device, devices_beside
+from jaxperturb.runtime.threads import usable_cores
 
 
 def introduce(images: str, label_source: str | None, classes: str) -> None:

@@ -17,11 +17,11 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from jaxperturb.classifier import Classifier
 from jaxperturb.cli.cache import cache_folder
 from jaxperturb.io.files import write_json
 from jaxperturb.io.fingerprints import file_checksum, fingerprint
 from jaxperturb.io.models import load_model, save_model
+from jaxperturb.model.classifier import Classifier
 
 MODEL_BYTES = 8 * 2**30
 

@@ -11,7 +11,7 @@ from jaxperturb.cli.options import parse_numbers, parse_shape
 from jaxperturb.cli.terminal import console
 
 if TYPE_CHECKING:
-    from jaxperturb.classifier import Classifier
+    from jaxperturb.model.classifier import Classifier
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
 

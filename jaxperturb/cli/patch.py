@@ -49,7 +49,7 @@ def patch(
     given = {name: value for name, value in locals().items() if name in names}
     from jaxperturb.cli.folder_run import FolderRun
     from jaxperturb.defend.defended import defended
-    from jaxperturb.io.patch_job import PatchJob, training_inputs
+    from jaxperturb.runs.jobs.patch import PatchJob, training_inputs
 
     if saved and any(value is not None for value in (*given.values(), train_images)):
         raise ValueError("--patch takes a finished patch, so no option of training applies.")

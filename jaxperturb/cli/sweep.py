@@ -56,7 +56,7 @@ def sweep(
 ) -> None:
     """Run a method for every combination of settings, into one table and a contact sheet."""
     from jaxperturb.cli.folder_run import FolderRun
-    from jaxperturb.io.sweep_job import SWEPT, SweepJob
+    from jaxperturb.runs.jobs.sweep import SWEPT, SweepJob
 
     given, parameters = _parse_settings(settings), inspect.signature(SWEPT[method]).parameters
     known = {name for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY} - _NOT_SETTINGS

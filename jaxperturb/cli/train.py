@@ -147,8 +147,8 @@ def train(
     arguments = dict(locals())
     from jaxperturb.attack.search import check_eps
     from jaxperturb.cli.train_data import known_name
-    from jaxperturb.io.locks import claimed
-    from jaxperturb.io.train_folder import TrainFolder
+    from jaxperturb.runs.locks import claimed
+    from jaxperturb.training.folder import TrainFolder
 
     place = Cluster.parse(cluster)
     if evaluate and not resume:

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxperturb.datasets import Dataset
-from jaxperturb.gabor.step import Augmentation
+from jaxperturb.io.datasets import Dataset
 from jaxperturb.io.label_tables import TABLE_SUFFIXES
 from jaxperturb.io.labels import FOLDERS
 from jaxperturb.io.training_data import from_folders, from_npz, from_table
+from jaxperturb.training.step import Augmentation
 
 MOST_HELD_OUT = 5000
 COLOUR_EPS = (2 / 255, 8 / 255, 16 / 255, 0.1)
@@ -62,7 +62,7 @@ def _read(settings: Mapping[str, Any]) -> tuple[Dataset, Dataset | None]:
             raise ValueError("ImageNet needs --data, the folder that holds train and val.")
         return from_folders(Path(root), reading[0] or (224, 224))
     if name:
-        from torch_bridge.datasets import load_dataset  # takes seconds
+        from torch_bridge.loading.datasets import load_dataset  # takes seconds
 
         folder = Path(root) if root else None
         return load_dataset(name, train=True, root=folder), load_dataset(name, root=folder)

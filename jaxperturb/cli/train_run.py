@@ -10,8 +10,6 @@ import numpy as np
 import typer
 
 from jaxperturb.attack.robustness import joined, robustness, without_examples
-from jaxperturb.batching import share_of
-from jaxperturb.classifier import Classifier
 from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.terminal import ProgressBar, console
 from jaxperturb.cli.train_data import (
@@ -22,14 +20,16 @@ from jaxperturb.cli.train_data import (
     known_name,
     load_data,
 )
-from jaxperturb.datasets import Dataset
 from jaxperturb.gabor.network import GaborNetwork
-from jaxperturb.gabor.training import Recipe, Training, blocks, check_data, score, train
-from jaxperturb.io import curves
+from jaxperturb.io.datasets import Dataset
 from jaxperturb.io.layout import BEST, LAST
-from jaxperturb.io.train_folder import LOG, TrainFolder, read_log
 from jaxperturb.io.training_data import channel_statistics
-from jaxperturb.io.wording import aligned, as_typed
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.runs import curves
+from jaxperturb.runtime.chunks import share_of
+from jaxperturb.training.epochs import Recipe, Training, blocks, check_data, score, train
+from jaxperturb.training.folder import LOG, TrainFolder, read_log
+from jaxperturb.viz.wording import aligned, as_typed
 from torch_bridge import load_checkpoint, save_checkpoint
 
 _KERNELS = ("kernels1", "kernels2", "kernels3")

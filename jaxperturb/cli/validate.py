@@ -30,11 +30,11 @@ def validate(
 
     It takes a sample of 8 of the images, or without any, crops of a photograph.
     """
-    from jaxperturb.classes import short_name
     from jaxperturb.cli.folder_run import wordnet_ids
     from jaxperturb.cli.introduction import class_list, introduce
-    from jaxperturb.io.batches import read_batch
     from jaxperturb.io.images import sample_images
+    from jaxperturb.model.classes import short_name
+    from jaxperturb.runs.batches import read_batch
 
     given = data.source() if data.inputs or data.dataset else None
     if source.bfloat16:
@@ -43,7 +43,7 @@ def validate(
         raise ValueError("Give --weights or --random-weights, not both.")
 
     import torch_bridge  # takes seconds, so not before it is needed
-    from torch_bridge.random_weights import randomize
+    from torch_bridge.loading.random_weights import randomize
     from torch_bridge.report import table
     from torch_bridge.validation import check_methods
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxperturb.classifier import Classifier
 from jaxperturb.defend.guard import Guard, restore
 from jaxperturb.defend.inpainter import Inpainter
 from jaxperturb.defend.locate import exposure
-from jaxperturb.ops.devices import Capacity
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.runtime.devices import Capacity
 
 
 class _Parts(NamedTuple):

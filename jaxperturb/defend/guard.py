@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxperturb.checks import check_number, is_traced
-from jaxperturb.classifier import Classifier
 from jaxperturb.defend import locate, published
 from jaxperturb.defend.boxes import Candidate, inside
 from jaxperturb.defend.inpainter import inpaint
+from jaxperturb.engine.presets import Presets, resolve
 from jaxperturb.explain.grad_cam import PREDICTED, cam_layer, class_evidence
-from jaxperturb.presets import Presets, resolve
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree, static
 
 # The published code has no test of whether a patch is there.

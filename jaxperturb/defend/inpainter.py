@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import map_chunks
 from jaxperturb.checks import as_pixels, check_images, is_traced
-from jaxperturb.classifier import Classifier
 from jaxperturb.defend.fill import smooth_fill
-from jaxperturb.ops.devices import Footprint, capacity, default_device
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.windows import ceil_div
+from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.runtime.devices import Footprint, capacity, default_device
 
 # DeepFill's attention holds (pixels / 64)² scores, several times over: 1 GB each at this size.
 MAX_PIXELS = 1024 * 1024

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.batching import take_rows
 from jaxperturb.defend.boxes import Candidate, inside, peak
 from jaxperturb.defend.seams import best_rectangle, measure_seams
 from jaxperturb.defend.texture import log_mixture, log_roughness, strongest_region
 from jaxperturb.ops.filters import blur, min_max_scale, resize
+from jaxperturb.runtime.chunks import take_rows
 
 # Each sign scores 1 here. A texture counts only if it also stands out from its surroundings.
 _SEAM_ALARM, _CONTRAST_ALARM = 7.0, 0.6

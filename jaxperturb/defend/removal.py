@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import as_pixels, check_ids, check_images, check_key, check_logits, is_traced
-from jaxperturb.classifier import LONG_JOB, Classifier
 from jaxperturb.defend.boxes import inside
 from jaxperturb.defend.guard import Guard, restore
 from jaxperturb.defend.inpainter import Inpainter, fill_holes
+from jaxperturb.model.classifier import LONG_JOB, Classifier
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
+from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.types import Progress
 
 
 @pytree

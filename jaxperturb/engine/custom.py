@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxperturb.batching import Progress
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import Optimized, run
 from jaxperturb.engine.method import Method, Task, Terms
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.types import Progress
 
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 

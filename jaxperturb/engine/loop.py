@@ -9,17 +9,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Progress, join_chunks, map_chunks, take_chunk
 from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_logits
-from jaxperturb.classes import check_classes
-from jaxperturb.classifier import LONG_JOB, Classifier
-from jaxperturb.compiled import Programs
 from jaxperturb.engine import programs
 from jaxperturb.engine.method import Method, State, Task, Terms
 from jaxperturb.engine.programs import BLOCK, Span
-from jaxperturb.engine.schedule import Schedule, plan
-from jaxperturb.ops.devices import check_memory
+from jaxperturb.model.classes import check_classes
+from jaxperturb.model.classifier import LONG_JOB, Classifier
 from jaxperturb.pytrees import pytree
+from jaxperturb.runtime.chunks import join_chunks, map_chunks, take_chunk
+from jaxperturb.runtime.compilation import Programs
+from jaxperturb.runtime.devices import check_memory
+from jaxperturb.runtime.schedule import Schedule, plan
+from jaxperturb.types import Progress
 
 MAX_STEPS = 1_000_000
 MAX_SAMPLES = 65_536

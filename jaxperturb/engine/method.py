@@ -10,8 +10,8 @@ import optax
 from jax import Array
 
 from jaxperturb.checks import check_image_shape, check_per_image
-from jaxperturb.classifier import Classifier
-from jaxperturb.heads import Head
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.heads import Head
 from jaxperturb.ops.filters import repeat
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
@@ -81,7 +81,7 @@ class Method:
     # The settings that a driver may give one value of for each image. Only `perturb` and
     # `update` see an image's own.
     per_image: ClassVar[tuple[str, ...]] = ()
-    # Whether `task.target` is a label, and not the index of an output. See `jaxperturb.heads`.
+    # Whether `task.target` is a label, and not the index of an output.
     takes_labels: ClassVar[bool] = False
 
     def _varying(self, count: int) -> dict[str, np.ndarray]:

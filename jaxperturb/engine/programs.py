@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Method, State, Task, Terms
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.ops.windows import ceil_div
 

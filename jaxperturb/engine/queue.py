@@ -10,16 +10,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import take_rows
-from jaxperturb.classifier import Classifier
-from jaxperturb.compiled import Programs
 from jaxperturb.engine import slots
 from jaxperturb.engine.loop import CALL_SECONDS
 from jaxperturb.engine.method import Task
-from jaxperturb.engine.schedule import plan
 from jaxperturb.engine.slots import Pool, StoppingMethod
-from jaxperturb.ops.devices import Capacity
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.windows import ceil_div
+from jaxperturb.runtime.chunks import take_rows
+from jaxperturb.runtime.compilation import Programs
+from jaxperturb.runtime.devices import Capacity
+from jaxperturb.runtime.schedule import plan
 
 # A lane holds this many images for each slot, so that it seldom runs dry within a call.
 DEPTH = 4

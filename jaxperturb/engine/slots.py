@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxperturb.batching import take_rows
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine import programs
 from jaxperturb.engine.method import Method, State, Task
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.runtime.chunks import take_rows
 
 
 class StoppingMethod(Method):

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.checks import NotFiniteError
-from jaxperturb.heads import Head
+from jaxperturb.model.heads import Head
 from jaxperturb.pytrees import pytree
 
 

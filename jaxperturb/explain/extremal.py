@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import (
     check_choice,
     check_count,
@@ -19,17 +18,19 @@ from jaxperturb.checks import (
     check_number,
     check_numbers,
 )
-from jaxperturb.classes import check_classes
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import run
 from jaxperturb.engine.method import Method, State, Task, Terms
+from jaxperturb.engine.presets import Presets, is_small, resolve
 from jaxperturb.explain.explanation import Empty, Explanation, make_explanation
 from jaxperturb.explain.odds_scale import OddsScale, against_fill, prefers_blank
 from jaxperturb.explain.smooth_max import Lattice, area_error
-from jaxperturb.heads import Head
+from jaxperturb.model.classes import check_classes
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.heads import Head
 from jaxperturb.ops.filters import blur_on_black, blur_within, min_max_scale, repeat
-from jaxperturb.presets import Presets, is_small, resolve
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.types import Progress
 
 Game = Literal["preservation", "deletion", "both"]
 Border = Literal["even", "published"]

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import (
     as_pixels,
     check_choice,
@@ -18,15 +17,17 @@ from jaxperturb.checks import (
     check_logits,
     is_traced,
 )
-from jaxperturb.classes import check_classes
-from jaxperturb.classifier import LONG_JOB, Classifier
+from jaxperturb.engine.presets import Presets
 from jaxperturb.explain.explanation import Empty, Explanation, explanation_of, make_explanation
-from jaxperturb.grids import Grids
-from jaxperturb.layers import find_layer, public_shape
+from jaxperturb.model.classes import check_classes
+from jaxperturb.model.classifier import LONG_JOB, Classifier
+from jaxperturb.model.grids import Grids
+from jaxperturb.model.layers import find_layer, public_shape
 from jaxperturb.ops.filters import gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import sample_keys
-from jaxperturb.presets import Presets
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.types import Progress
 
 PREDICTED = -1
 # A layer that covers less of the image's side would have its map stretched out of place.

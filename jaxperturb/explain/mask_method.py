@@ -11,15 +11,15 @@ import optax
 from jax import Array
 
 from jaxperturb.checks import check_choice, check_count, check_numbers, is_traced
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import MAX_SAMPLES, run
 from jaxperturb.engine.method import Method, State, Task, Terms, cosine_decay
 from jaxperturb.explain.explanation import Empty, Explanation, make_explanation
 from jaxperturb.explain.odds_scale import OddsScale, against_fill
-from jaxperturb.heads import Head
-from jaxperturb.ops.devices import check_memory
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.heads import Head
 from jaxperturb.ops.filters import shift
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.devices import check_memory
 
 Game = Literal["preservation", "deletion", "both"]
 Objective = Literal["probability", "log"]

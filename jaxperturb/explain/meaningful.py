@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.batching import Progress
 from jaxperturb.checks import check_choice, check_count, check_images, check_number, check_numbers
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
+from jaxperturb.engine.presets import Presets, is_small, resolve
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
 from jaxperturb.explain.odds_scale import prefers_blank
-from jaxperturb.heads import Head
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.heads import Head
 from jaxperturb.ops.filters import blend, gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import normal
-from jaxperturb.presets import Presets, is_small, resolve
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.types import Progress
 
 Fill = Literal["auto", "blur", "constant", "noise"]
 

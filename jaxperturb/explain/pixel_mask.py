@@ -9,17 +9,17 @@ import optax
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.batching import Progress
 from jaxperturb.checks import check_choice, check_images, check_number
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.method import Task, Terms
+from jaxperturb.engine.presets import Presets, is_small, resolve
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.filters import blend, gaussian_blur
-from jaxperturb.ops.kinks import absolute, clamp
 from jaxperturb.ops.noise import normal, uniform
-from jaxperturb.presets import Presets, is_small, resolve
+from jaxperturb.ops.nonsmooth import absolute, clamp
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.types import Progress
 
 Obfuscation = Literal["uniform", "gaussian", "zeros"]
 

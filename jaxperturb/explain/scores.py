@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.batching import Progress, map_chunks
 from jaxperturb.checks import (
     check_boxes,
     check_count,
@@ -20,14 +19,16 @@ from jaxperturb.checks import (
     check_key,
     check_number,
 )
-from jaxperturb.classifier import Classifier
 from jaxperturb.engine.loop import make_tasks
 from jaxperturb.engine.method import Task
-from jaxperturb.engine.schedule import plan
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.filters import blend, blur, gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.runtime.schedule import plan
+from jaxperturb.types import Progress
 
 SCORES = ("insertion", "deletion", "pointing", "conciseness", "hallucination")
 MAX_CURVE_STEPS = 4096

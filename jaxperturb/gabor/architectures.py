@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxperturb.gabor.builder import Builder
-from jaxperturb.graph import INPUT
+from jaxperturb.model.graph import INPUT
 
 
 class Design(NamedTuple):

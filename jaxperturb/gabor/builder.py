@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxperturb.graph import INPUT, Graph, Layer, Node
+from jaxperturb.model.graph import INPUT, Graph, Layer, Node
 from jaxperturb.ops.gabor import rotated_grids
 from jaxperturb.ops.windows import Window
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.checks import check_choice, check_count, check_number, some
-from jaxperturb.classifier import Classifier
 from jaxperturb.gabor.architectures import ARCHITECTURES, Design
 from jaxperturb.gabor.builder import Builder, Entry
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.preprocessing import Preprocessing
 from jaxperturb.ops.gabor import gabor_filters
-from jaxperturb.preprocessing import Preprocessing
 
 MAX_FAMILIES, MAX_ORIENTATIONS, MAX_WEIGHTS = 256, 360, 2 * 10**9
 Weights = dict[str, Any]

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.checks import check_images
-from jaxperturb.datasets import Dataset
+from jaxperturb.io.datasets import Dataset
 from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS, Classes

@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.checks import check_boxes, some
-from jaxperturb.classifier import Classifier
 from jaxperturb.io.fingerprints import fingerprint
 from jaxperturb.io.images import input_shape_of, original_size, place_boxes
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.label_tables import path_key
+from jaxperturb.model.classifier import Classifier
 
 
 def _parts(name: str) -> tuple[str, ...]:

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxperturb.classifier import Classifier
-from jaxperturb.graph import Graph
 from jaxperturb.io.inputs import Input
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.graph import Graph
 
 # More than any photograph has, and little enough that a stray archive does not hold a run up.
 _CHECKED_BYTES = 64 * 2**20

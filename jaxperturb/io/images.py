@@ -16,12 +16,12 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from jaxperturb.checks import check_boxes, check_images, is_8_bit
-from jaxperturb.classifier import Classifier
 from jaxperturb.io.decoding import FORMATS, decode
 from jaxperturb.io.files import PathLike, replacing
-from jaxperturb.ops.devices import check_memory
-from jaxperturb.preprocessing import Fit, Preprocessing
-from jaxperturb.threads import map_in_order, usable_cores
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.preprocessing import Fit, Preprocessing
+from jaxperturb.runtime.devices import check_memory
+from jaxperturb.runtime.threads import map_in_order, usable_cores
 
 # A PNG text chunk. Resizing such a file again would wipe out the attack that it holds.
 _FITTED = "jaxperturb", "model input"

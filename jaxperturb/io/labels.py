@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxperturb.checks import some
-from jaxperturb.classes import find_class
 from jaxperturb.io.files import PathLike
 from jaxperturb.io.images import is_unreadable
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.label_tables import read_label_table
+from jaxperturb.model.classes import find_class
 
 FOLDERS = "folders"
 TEST_SPLITS = ("test", "testing", "val", "valid", "validation")

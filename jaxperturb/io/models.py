@@ -10,13 +10,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxperturb.classifier import Classifier
-from jaxperturb.graph import Graph, Layer, Node
-from jaxperturb.graph.operators import FROZEN, find_operator
-from jaxperturb.graph.structure import prune
 from jaxperturb.io.files import PathLike, replacing
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.graph import Graph, Layer, Node
+from jaxperturb.model.graph.operators import FROZEN, find_operator
+from jaxperturb.model.graph.structure import prune
+from jaxperturb.model.preprocessing import Preprocessing
 from jaxperturb.ops.windows import Window
-from jaxperturb.preprocessing import Preprocessing
 
 MODEL_FORMAT = 2
 _METADATA_KEY = "jaxperturb"

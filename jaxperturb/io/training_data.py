@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxperturb.classifier import Classifier
-from jaxperturb.datasets import Dataset
 from jaxperturb.io.array_inputs import class_indices, read_npz
+from jaxperturb.io.datasets import Dataset
 from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.images import load_images
 from jaxperturb.io.inputs import find_inputs
 from jaxperturb.io.label_tables import read_label_table
 from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS
-from jaxperturb.ops.devices import MEGABYTE
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.runtime.devices import MEGABYTE
 
 # Folders that decode to more than this are read again in every epoch.
 MOST_IN_MEMORY = 2048 * MEGABYTE

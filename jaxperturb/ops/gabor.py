@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxperturb.ops import lean, planar
 from jaxperturb.ops.conv import conv
+from jaxperturb.ops.cpu import activations as lean
+from jaxperturb.ops.cpu import planar
 from jaxperturb.ops.windows import Pair, Window
 
 # On a CPU, images go through the layer in groups whose filter responses are at most this many.

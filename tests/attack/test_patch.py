@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import jaxperturb as jp
 from jaxperturb.attack.placement import cover, disc, draw_placement
 from tests.helpers import assert_close, channels_first, channels_last, linear_model
-from torch_bridge.parity import pixel_module
+from torch_bridge.validation.parity import pixel_module
 from torch_bridge.validation.patches import replay_patch
 
 PATCH = np.random.default_rng(1).random((5, 7, 3), np.float32)

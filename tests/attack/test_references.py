@@ -8,8 +8,8 @@ from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 
 import jaxperturb as jp
 from tests.helpers import assert_close, channels_first, channels_last
-from torch_bridge.parity import pixel_module
 from torch_bridge.validation.attacks import replay_attack
+from torch_bridge.validation.parity import pixel_module
 
 
 @pytest.mark.parametrize(

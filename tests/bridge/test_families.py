@@ -5,8 +5,8 @@ import re
 import pytest
 
 import torch_bridge as tb
-from jaxperturb.grids import Grids
-from torch_bridge.random_weights import randomize
+from jaxperturb.model.grids import Grids
+from torch_bridge.loading.random_weights import randomize
 
 SMALL = (64, 96)
 # Name, input size, and the layer that Grad-CAM should choose.

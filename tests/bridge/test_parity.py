@@ -10,11 +10,11 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.graph.operators import OPERATORS
-from jaxperturb.ops import kernels
+from jaxperturb.model.graph.operators import OPERATORS
+from jaxperturb.ops.cpu import kernels
 from tests.helpers import Probe, assert_close, assert_converts, random_array
-from torch_bridge.lowering.registry import LOWERINGS
-from torch_bridge.random_weights import randomize
+from torch_bridge.conversion.lowering.registry import LOWERINGS
+from torch_bridge.loading.random_weights import randomize
 
 SHAPE = (12, 14, 3)
 

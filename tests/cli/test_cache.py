@@ -11,7 +11,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.cli import model_cache
 from tests.helpers import output_of
-from torch_bridge.zoo import Source
+from torch_bridge.loading.zoo import Source
 
 
 @pytest.fixture

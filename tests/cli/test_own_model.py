@@ -95,6 +95,6 @@ def test_a_mistake_and_a_bug_look_different(run, pixels, model_file, monkeypatch
     assert "Traceback" in run(command, code=2)
     monkeypatch.delenv("JAXPERTURB_TRACEBACK")
     np.savez("data.npz", x=pixels)
-    monkeypatch.setattr("jaxperturb.io.runner._cut", lambda *_: np.zeros(2) + np.zeros(3))
+    monkeypatch.setattr("jaxperturb.runs.runner._cut", lambda *_: np.zeros(2) + np.zeros(3))
     bug = run(command, code=3)
     assert "Traceback" in bug and "a bug in jaxperturb" in bug

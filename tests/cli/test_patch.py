@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import jaxperturb as jp
-from jaxperturb.io.job import BOX_COLUMNS
+from jaxperturb.runs.job import BOX_COLUMNS
 
 
 @pytest.fixture

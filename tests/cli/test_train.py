@@ -10,7 +10,8 @@ from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.io import locks, training_data
+from jaxperturb.io import training_data
+from jaxperturb.runs import locks
 
 TRAIN = "train -d bars.npz -a lenet --kernels1 2 --orientations 3 --train-batch 16 --lr 0.02"
 
@@ -93,7 +94,7 @@ class _Killed(BaseException):
 
 def test_a_run_that_dies_at_any_write_resumes_to_the_same_end(cli, monkeypatch):
     options = "--epochs 2 --schedule 1 --attack none"
-    monkeypatch.setattr("jaxperturb.io.train_folder.TrainFolder.write_plot", lambda *_: None)
+    monkeypatch.setattr("jaxperturb.training.folder.TrainFolder.write_plot", lambda *_: None)
     replace, writes, fatal = Path.replace, [], None
 
     def dying(self, target):

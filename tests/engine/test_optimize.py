@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxperturb as jp
-from jaxperturb import compiled
-from jaxperturb.compiled import compile_for
 from jaxperturb.engine import loop
-from jaxperturb.engine.schedule import plan
-from jaxperturb.ops.devices import Capacity
+from jaxperturb.runtime import compilation as compiled
+from jaxperturb.runtime.compilation import compile_for
+from jaxperturb.runtime.devices import Capacity
+from jaxperturb.runtime.schedule import plan
 from tests.helpers import assert_close, random_array
 
 MATRIX = random_array(3, 4)

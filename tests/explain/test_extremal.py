@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import jaxperturb as jp
 from jaxperturb.explain.smooth_max import area_error
 from tests.helpers import assert_close, channels_first
-from torch_bridge.parity import pixel_module
 from torch_bridge.validation.extremal import replay_extremal
+from torch_bridge.validation.parity import pixel_module
 
 SMALL = {"spacing": 3, "mask_sigma": 5.0, "blur_sigma": 3.0}
 _area_error = jax.jit(area_error)

@@ -11,7 +11,7 @@ import torch_bridge as tb
 from jaxperturb.io.images import sample_images, sample_photograph
 from tests.helpers import assert_close, channels_first, channels_last, random_array
 from torch_bridge import reference
-from torch_bridge.parity import pixel_module
+from torch_bridge.validation.parity import pixel_module
 
 
 def peer_maps(module, model, layer, pixels, targets=None, **options):

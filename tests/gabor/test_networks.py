@@ -9,9 +9,9 @@ import torch
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.compiled import compile_for
+from jaxperturb.runtime.compilation import compile_for
 from tests.helpers import assert_close, channels_first, random_array, recorded_network
-from torch_bridge.gabor_checkpoints import to_module
+from torch_bridge.loading.gabor_checkpoints import to_module
 
 RECORDED = {
     "lenet": (2, 1),

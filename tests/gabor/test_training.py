@@ -6,10 +6,10 @@ from torch.nn import functional
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.gabor.step import augmented
 from jaxperturb.ops.training import dropout
+from jaxperturb.training.step import augmented
 from tests.helpers import assert_close, channels_first
-from torch_bridge.gabor_checkpoints import to_module
+from torch_bridge.loading.gabor_checkpoints import to_module
 
 
 def _data(network, count):

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import jaxperturb as jp
 from jaxperturb.cli.app import app
-from jaxperturb.io.replacement import Replacement
+from jaxperturb.runs.replacement import Replacement
 from tests.helpers import linear_model, results_in
 
 SHAPE = (6, 8, 3)
@@ -147,7 +147,7 @@ def _models(folder):
 
 
 def test_a_training_that_replaces_another_leaves_one_of_them_whole(monkeypatch):
-    monkeypatch.setattr("jaxperturb.io.train_folder.TrainFolder.write_plot", lambda *_: None)
+    monkeypatch.setattr("jaxperturb.training.folder.TrainFolder.write_plot", lambda *_: None)
     pixels = np.random.default_rng(0).integers(0, 256, (20, 16, 16), np.uint8)
     np.savez("data.npz", x=pixels, y=np.arange(20) % 2)
     for folder, seed in (("old", 1), ("new", 2)):

@@ -4,7 +4,7 @@ import pytest
 
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.labels import Classes, labelled, labels_from_folders
-from torch_bridge.datasets import wordnet_ids
+from torch_bridge.loading.datasets import wordnet_ids
 
 NAMED = Classes(3, ["tabby, tabby cat", "golden retriever", "émeu"], wordnet_ids)
 

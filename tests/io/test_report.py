@@ -14,10 +14,10 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 import jaxperturb as jp
-from jaxperturb.io.attack_job import AttackJob
-from jaxperturb.io.job import Summary
-from jaxperturb.io.journal import Journal
-from jaxperturb.io.report import write_report
+from jaxperturb.runs.job import Summary
+from jaxperturb.runs.jobs.attack import AttackJob
+from jaxperturb.runs.journal import Journal
+from jaxperturb.runs.report import write_report
 from tests.helpers import linear_model
 
 HOSTILE = "=<img src=x onerror=\"document.title='hit'\">"

@@ -11,9 +11,10 @@ import pytest
 from PIL import Image
 
 import jaxperturb as jp
-from jaxperturb.io import batches, images
+from jaxperturb.io import images
 from jaxperturb.io.fingerprints import model_fingerprint
-from jaxperturb.io.journal import Journal
+from jaxperturb.runs import batches
+from jaxperturb.runs.journal import Journal
 from tests.helpers import assert_close, linear_model, random_array, results_in
 
 SHAPE, COUNT = (6, 8, 3), 12

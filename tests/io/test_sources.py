@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import jaxperturb as jp
-from jaxperturb.datasets import sample_over_classes
+from jaxperturb.io.datasets import sample_over_classes
 from tests.helpers import channels_first, linear_model
 
 SHAPE, COUNT = (6, 8, 3), 24

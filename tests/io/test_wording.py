@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from jaxperturb.io.wording import as_typed, mean_cell, rate, wilson_interval
+from jaxperturb.viz.wording import as_typed, mean_cell, rate, wilson_interval
 
 
 @given(st.integers(0, 300), st.integers(0, 300))

@@ -7,12 +7,13 @@ import torchvision
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.compiled import compile_for
-from jaxperturb.gabor.step import Step, take_step
-from jaxperturb.graph.freeze import freeze
-from jaxperturb.ops import devices, noise
-from jaxperturb.ops.devices import MEGABYTE, Footprint, capacity
-from jaxperturb.threads import usable_cores
+from jaxperturb.model.graph.freeze import freeze
+from jaxperturb.ops import noise
+from jaxperturb.runtime import devices
+from jaxperturb.runtime.compilation import compile_for
+from jaxperturb.runtime.devices import MEGABYTE, Footprint, capacity
+from jaxperturb.runtime.threads import usable_cores
+from jaxperturb.training.step import Step, take_step
 
 Card = namedtuple("Card", "platform memory_stats")
 

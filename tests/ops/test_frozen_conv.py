@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from jaxperturb.compiled import compile_for
-from jaxperturb.ops import devices, planar
-from jaxperturb.ops.frozen_conv import frozen_conv, plan_conv
-from jaxperturb.ops.trained_conv import trained_conv
+from jaxperturb.ops.cpu import features, planar
+from jaxperturb.ops.cpu.frozen_conv import frozen_conv, plan_conv
+from jaxperturb.ops.cpu.trained_conv import trained_conv
 from jaxperturb.ops.windows import Window
+from jaxperturb.runtime.compilation import compile_for
 from tests.helpers import assert_close, assert_converts, channels_first, channels_last, random_array
 
 
@@ -87,14 +87,14 @@ def test_every_kernel_matches_torch(window, channels, size, groups, kernels):
 @pytest.mark.parametrize("avx512", [False, True])
 @pytest.mark.parametrize("window", [square(1), square(3, 2, 1), square(3, 1, 0)])
 def test_heavy_weights_go_first_only_without_avx512(window, avx512, monkeypatch):
-    monkeypatch.setattr(devices, "has_avx512", lambda: avx512)
+    monkeypatch.setattr(features, "has_avx512", lambda: avx512)
     plan = check_against_torch(window, (256, 256), (8, 8))
     assert plan.forward.weights_first is not avx512
 
 
 @pytest.mark.parametrize(("avx512", "kernel"), [(False, "Widened"), (True, "Kernel")])
 def test_a_wide_stem_gradient_is_widened_only_without_avx512(avx512, kernel, monkeypatch):
-    monkeypatch.setattr(devices, "has_avx512", lambda: avx512)
+    monkeypatch.setattr(features, "has_avx512", lambda: avx512)
     plan = check_against_torch(square(7, 2, 3), (3, 64), (31, 30))
     assert type(plan.backward.kernel).__name__ == kernel
 

@@ -10,7 +10,7 @@ from scipy import stats
 from torch.nn import functional
 
 from jaxperturb.ops import filters, noise
-from jaxperturb.ops.kinks import absolute, absolute_power, clamp
+from jaxperturb.ops.nonsmooth import absolute, absolute_power, clamp
 from tests.helpers import assert_close, random_array
 
 sides = st.tuples(st.integers(1, 30), st.integers(1, 30))

@@ -9,9 +9,14 @@ import yaml
 from torch import nn
 
 from jaxperturb.checks import some
-from torch_bridge.checkpoints import is_torchscript, load_state, read_checkpoint, state_dict_of
 from torch_bridge.inpainters.deepfill import DeepFill
 from torch_bridge.inpainters.lama import LaMa
+from torch_bridge.loading.checkpoints import (
+    is_torchscript,
+    load_state,
+    read_checkpoint,
+    state_dict_of,
+)
 
 # Each network's first weight. What stands before it in a key stands before all of them.
 _DEEPFILL = "coarse_generator.conv1.conv.weight"

@@ -10,7 +10,7 @@ from torch import nn
 from jaxperturb import Inpainter
 from jaxperturb.checks import check_count
 from jaxperturb.io.files import PathLike
-from torch_bridge.conversion import convert
+from torch_bridge.conversion.convert import convert
 from torch_bridge.errors import ConversionError
 from torch_bridge.inpainters.files import read_network
 

@@ -4,12 +4,12 @@ import numpy as np
 from torch import nn
 
 from jaxperturb import Classifier
-from torch_bridge.parity import exact, pixel_module, without_ties
 from torch_bridge.report import Check
 from torch_bridge.validation.attacks import attack_checks
 from torch_bridge.validation.explanations import explanation_checks
 from torch_bridge.validation.extremal import extremal_checks
 from torch_bridge.validation.gabor import gabor_checks
+from torch_bridge.validation.parity import exact, pixel_module, without_ties
 from torch_bridge.validation.patches import patch_checks
 
 

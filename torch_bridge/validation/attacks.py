@@ -13,11 +13,11 @@ from torch import nn
 from jaxperturb import APGD, PGD, Classifier, Fool, State
 from jaxperturb.attack.method import LOSSES, AttackMethod
 from jaxperturb.attack.norms import NORMS
-from jaxperturb.batching import take_rows
+from jaxperturb.runtime.chunks import take_rows
 from torch_bridge import reference
-from torch_bridge.modules import pixels_for
-from torch_bridge.parity import TOLERANCE
+from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
+from torch_bridge.validation.parity import TOLERANCE
 
 
 @partial(jax.jit, static_argnames="steps")

@@ -12,13 +12,13 @@ from torch import nn
 
 from jaxperturb import Classifier, MeaningfulPerturbation, PixelMask, grad_cam
 from jaxperturb.explain.mask_method import MaskMethod
-from jaxperturb.grids import Grids
-from jaxperturb.layers import public_axes
+from jaxperturb.model.grids import Grids
+from jaxperturb.model.layers import public_axes
 from torch_bridge import reference
-from torch_bridge.modules import pixels_for
-from torch_bridge.parity import TOLERANCE
+from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
 from torch_bridge.validation.binary import reading_evidence
+from torch_bridge.validation.parity import TOLERANCE
 
 
 @partial(jax.jit, static_argnames=("steps", "samples"))

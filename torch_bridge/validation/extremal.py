@@ -13,10 +13,10 @@ from torch import nn
 from jaxperturb import Classifier, ExtremalPerturbation
 from jaxperturb.explain.extremal import presets
 from torch_bridge import reference
-from torch_bridge.modules import pixels_for
-from torch_bridge.parity import TOLERANCE
+from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
 from torch_bridge.validation.binary import reading_evidence
+from torch_bridge.validation.parity import TOLERANCE
 
 _AREA = 0.2
 

@@ -10,8 +10,8 @@ import torch
 from jaxperturb.ops import gabor
 from jaxperturb.ops.windows import Window
 from torch_bridge import reference
-from torch_bridge.parity import TOLERANCE
 from torch_bridge.report import Check, largest_error
+from torch_bridge.validation.parity import TOLERANCE
 
 _BANK = ("Lambdas", "psis", "sigmas", "gammas_y", "alphas")
 

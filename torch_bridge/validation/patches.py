@@ -12,11 +12,11 @@ from torch import nn
 from jaxperturb import Classifier, apply_patch, locate_patch
 from jaxperturb.attack.patch import PatchMethod, patch_sides
 from torch_bridge import reference
-from torch_bridge.modules import pixels_for
-from torch_bridge.parity import TOLERANCE
+from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error
 from torch_bridge.validation.binary import reading_evidence
 from torch_bridge.validation.explanations import default_cam_layer, has_grid
+from torch_bridge.validation.parity import TOLERANCE
 
 _LR = 0.05
 

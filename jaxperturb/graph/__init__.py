@@ -1,5 +1,0 @@
-"""A converted model as data: a hashable graph, its operators, and its frozen fast form."""
-
-from jaxperturb.graph.structure import INPUT, Graph, Layer, Node, Step
-
-__all__ = ["INPUT", "Graph", "Layer", "Node", "Step"]

@@ -1,0 +1,1 @@
+"""The Classifier, what its outputs mean, and its named layers."""

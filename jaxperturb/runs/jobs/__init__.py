@@ -1,0 +1,1 @@
+"""What each command computes and saves for an image."""

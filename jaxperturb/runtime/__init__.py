@@ -1,0 +1,1 @@
+"""Devices, compilation, and cutting a batch into chunks that fill the devices."""

@@ -1,0 +1,1 @@
+"""Training a network: steps, epochs, sharding and the training folder."""

@@ -1,0 +1,1 @@
+"""Pictures, plots and wording of results, for the commands and for notebooks."""

@@ -1,0 +1,1 @@
+"""From a PyTorch module to a Classifier: tracing, lowering and checking."""

@@ -1,0 +1,1 @@
+"""Finding networks, weights and data sets by name or by path."""
