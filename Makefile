@@ -4,7 +4,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow test-wheel lint benchmark
+.PHONY: install demo test test-slow test-docs test-wheel lint benchmark
 
 install: $(VENV)/.installed
 
@@ -18,10 +18,14 @@ demo: install
 	$(BIN)/jaxperturb demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 2 -m "not slow"
+	$(BIN)/pytest -q --numprocesses 2 -m "not slow and not docs"
 
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 -m slow
+
+# Runs every Python block and command in the README and docs/, as written.
+test-docs: install
+	$(BIN)/pytest -q --numprocesses 2 -m docs tests/docs
 
 # Installs a built wheel in a fresh environment outside the checkout, and runs the demo there.
 test-wheel: install
