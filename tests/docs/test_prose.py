@@ -31,9 +31,10 @@ def test_links_lead_somewhere(page):
 
 @every_page
 def test_public_names_exist(page):
-    packages = {"jp": jp, "tb": tb}
+    # GaborLayer is left out of `dir`, because it can be imported only with Flax.
+    names = {"jp": [*dir(jp), "GaborLayer"], "tb": dir(tb)}
     for package, name in re.findall(r"`(jp|tb)\.(\w+)", prose(page)):
-        assert name in dir(packages[package]), f"{package}.{name}"
+        assert name in names[package], f"{package}.{name}"
 
 
 @every_page
