@@ -1,64 +1,216 @@
-"""Losses for one image. All are pure, and work under `jit`, `vmap` and `grad`."""
+"""Losses for one image's logits, and penalties for one mask.
+
+All are pure, and work under `jit`, `vmap` and `grad`. They read logits as the K classes of a
+softmax. For other heads, use the methods of `task.head`.
+"""
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxperturb.ops.nonsmooth import absolute, absolute_power
 
+# The denominator of the DLR loss reads this many of the largest logits.
+_DLR_CLASSES = 4
+
 
 def without(logits: Array, target: ArrayLike) -> Array:
-    """The logits with the target at −∞."""
+    """Set one class's logit to −∞, so that a maximum or a softmax ignores it.
+
+    Args:
+        logits: (K,) logits of one image.
+        target: The index of the class to leave out.
+
+    Returns:
+        (K,) logits.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> jp.losses.without(jnp.array([1.0, 3.0, 2.0]), 1).tolist()
+        [1.0, -inf, 2.0]
+    """
     return jnp.where(jnp.arange(len(logits)) == target, -jnp.inf, logits)
 
 
 def probability(logits: Array, target: ArrayLike) -> Array:
-    """softmax(logits)[target]."""
+    """Compute the softmax probability of the target class.
+
+    Args:
+        logits: (K,) logits of one image.
+        target: The index of the class.
+
+    Returns:
+        A scalar in [0, 1].
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> print(jp.losses.probability(jnp.zeros(4), 0))
+        0.25
+    """
     return jax.nn.softmax(logits)[target]
 
 
 def log_odds(logits: Array, target: ArrayLike) -> Array:
-    """log(p / (1 − p)) of the target, exact even where p rounds to 0 or 1."""
+    """Compute log(p / (1 − p)), where p is the softmax probability of the target class.
+
+    It is computed from the logits, so it stays accurate where p rounds to 0 or 1.
+
+    Args:
+        logits: (K,) logits of one image.
+        target: The index of the class.
+
+    Returns:
+        A scalar, which is positive where p is above one half.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> logits = jnp.array([50.0, 0.0])
+        >>> print(jp.losses.probability(logits, 0), jp.losses.log_odds(logits, 0))
+        1.0 50.0
+    """
     return logits[target] - jax.nn.logsumexp(without(logits, target))
 
 
 def margin(logits: Array, target: ArrayLike) -> Array:
-    """The target's logit minus the largest other one: positive where the target is predicted."""
+    """Compute the target's logit minus the largest other logit.
+
+    Args:
+        logits: (K,) logits of one image.
+        target: The index of the class.
+
+    Returns:
+        A scalar, which is positive where the target is the predicted class.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> print(jp.losses.margin(jnp.array([1.0, 3.5, 2.0]), 1))
+        1.5
+    """
     return logits[target] - logits[without(logits, target).argmax()]
 
 
-def targeted_dlr(logits: Array, label: ArrayLike, rival: ArrayLike) -> Array:
-    """(z_rival − z_label) / (z_1st − (z_3rd + z_4th) / 2), from Croce and Hein (2020).
+def targeted_dlr(logits: Array, label: ArrayLike, target: ArrayLike) -> Array:
+    """Compute the targeted difference-of-logits-ratio loss of Croce and Hein (2020).
 
-    With fewer than four classes, or four that tie, it is the difference alone.
+    It is (z_target − z_label) / (z_1st − (z_3rd + z_4th) / 2), where z_1st is the largest logit.
+    So shifting or scaling the logits does not change it. With fewer than four classes, or if the
+    four largest logits are equal, it is the numerator alone.
+
+    Args:
+        logits: (K,) logits z of one image.
+        label: The index of the true class.
+        target: The index of the class that the attack aims for.
+
+    Returns:
+        A scalar that an attack maximises. It is positive where the target beats the label.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> logits = jnp.array([5.0, 4.0, 2.0, 0.0])
+        >>> print(jp.losses.targeted_dlr(logits, label=0, target=1))
+        -0.25
     """
-    gap = logits[rival] - logits[label]
-    if len(logits) < 4:
-        return gap
-    first, _, third, fourth = logits[jax.lax.top_k(jax.lax.stop_gradient(logits), 4)[1]]
+    difference = logits[target] - logits[label]
+    if len(logits) < _DLR_CLASSES:
+        return difference
+    _, top_classes = lax.top_k(lax.stop_gradient(logits), _DLR_CLASSES)
+    first, _, third, fourth = logits[top_classes]
     spread = first - (third + fourth) / 2
-    return gap / jnp.where(spread > 0, spread, 1)
+    return difference / jnp.where(spread > 0, spread, 1)
 
 
 def cross_entropy(logits: Array, target: ArrayLike) -> Array:
-    """−log p of the target. Through the odds, its gradient survives where p rounds to 1."""
+    """Compute −log p, where p is the softmax probability of the target class.
+
+    It is computed from the log-odds, so its gradient does not vanish where p rounds to 1.
+
+    Args:
+        logits: (K,) logits of one image.
+        target: The index of the class.
+
+    Returns:
+        A scalar that is at least 0.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> print(f"{jp.losses.cross_entropy(jnp.zeros(2), 0):.3f}")
+        0.693
+    """
     return jax.nn.softplus(-log_odds(logits, target))
 
 
 def l1(mask: Array) -> Array:
-    """mean |mask|, with derivative 0 at 0."""
+    """Compute the mean absolute value of a mask, which penalises its area.
+
+    Args:
+        mask: An array of any shape. A value of exactly 0 gets the gradient 0.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> print(jp.losses.l1(jnp.array([[0.0, 1.0], [0.0, 0.5]])))
+        0.375
+    """
     return absolute(mask).mean()
 
 
 def squared_total_variation(mask: Array) -> Array:
-    """(Σ Δrow² + Σ Δcol²) / (H·W) of an (H, W) mask."""
-    rows, columns = (jnp.square(jnp.diff(mask, axis=axis)).sum() for axis in (0, 1))
-    return (rows + columns) / mask.size
+    """Compute (Σ Δrow² + Σ Δcolumn²) / (H·W), which penalises a rough mask.
+
+    Δrow and Δcolumn are the differences between vertical and between horizontal neighbours.
+
+    Args:
+        mask: An (H, W) array.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> print(jp.losses.squared_total_variation(jnp.array([[0.0, 1.0], [0.0, 1.0]])))
+        0.5
+    """
+    vertical = jnp.square(jnp.diff(mask, axis=0)).sum()
+    horizontal = jnp.square(jnp.diff(mask, axis=1)).sum()
+    return (vertical + horizontal) / mask.size
 
 
 def total_variation(mask: Array, beta: ArrayLike = 1.0) -> Array:
-    """mean |Δrow|^β + mean |Δcol|^β of an (H, W) mask, with derivative 0 where it is flat."""
-    differences = [jnp.diff(mask, axis=axis) for axis in (0, 1)]
-    rows, columns = (absolute_power(d, beta).sum() / max(d.size, 1) for d in differences)
-    return rows + columns
+    """Compute mean |Δrow|^β + mean |Δcolumn|^β, which penalises a rough mask.
+
+    Δrow and Δcolumn are the differences between vertical and between horizontal neighbours. A
+    difference of exactly 0 gets the gradient 0, even if β is below 1.
+
+    Args:
+        mask: An (H, W) array.
+        beta: The exponent β. The default is 1.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxperturb as jp
+        >>> mask = jnp.array([[0.0, 0.5], [0.0, 0.5]])
+        >>> print(jp.losses.total_variation(mask), jp.losses.total_variation(mask, beta=2))
+        0.5 0.25
+    """
+
+    def mean_power(differences: Array) -> Array:
+        # A mask of one row or one column has no differences along that axis.
+        return absolute_power(differences, beta).sum() / max(differences.size, 1)
+
+    vertical = jnp.diff(mask, axis=0)
+    horizontal = jnp.diff(mask, axis=1)
+    return mean_power(vertical) + mean_power(horizontal)

@@ -1,1 +1,1 @@
-"""Array operations, and the only code that knows one device from another."""
+"""Array operations that run on any device. The faster CPU forms of some of them are in `cpu`."""

@@ -1,4 +1,4 @@
-"""The plain convolution: cuDNN's on a GPU, and differentiable in every way."""
+"""XLA's own convolution. It is cuDNN's on a GPU, and has forward and reverse derivatives."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from jaxperturb.ops.windows import Window
 
 
 def conv(x: Array, weight: Array, *, window: Window, groups: int = 1) -> Array:
-    """Cross-correlate (N, H, W, C) with (kh, kw, C / groups, K)."""
+    """Cross-correlate (N, H, W, C) with (kh, kw, C / groups, K) weights, as `conv2d` does."""
     return lax.conv_general_dilated(
         x,
         weight,
@@ -22,7 +22,8 @@ def conv(x: Array, weight: Array, *, window: Window, groups: int = 1) -> Array:
 
 
 def conv_transpose(y: Array, weight: Array, *, window: Window, groups: int = 1) -> Array:
-    """The transpose of `conv` with the same arguments."""
-    shape = (len(y), *window.input_size(y.shape[1:3]), weight.shape[2] * groups)
+    """Apply the transpose of `conv` with the same arguments: (N, h, w, K) to (N, H, W, C)."""
+    input_shape = (len(y), *window.input_size(y.shape[1:3]), weight.shape[2] * groups)
     forward = partial(conv, weight=weight, window=window, groups=groups)
-    return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, y.dtype))(y)[0]
+    (x,) = jax.linear_transpose(forward, jax.ShapeDtypeStruct(input_shape, y.dtype))(y)
+    return x

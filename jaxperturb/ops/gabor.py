@@ -1,9 +1,13 @@
-"""The Gabor layer (Pérez, Alfarra, Jeanneret, Bibi, Thabet, Ghanem and Arbeláez, ECCV 2020)."""
+"""The Gabor layer (Pérez, Alfarra, Jeanneret, Bibi, Thabet, Ghanem and Arbeláez, ECCV 2020).
 
+A *family* is one Gabor function, with parameters λ, ψ, σ and γ. The *bank* holds each family's
+filter at several angles.
+"""
+
+from collections.abc import Sequence
 from functools import partial
-from math import prod
 from numbers import Integral
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +16,31 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxperturb.ops.conv import conv
-from jaxperturb.ops.cpu import activations as lean
-from jaxperturb.ops.cpu import planar
+from jaxperturb.ops.cpu.gabor import grouped_layer
 from jaxperturb.ops.windows import Pair, Window
 
-# On a CPU, images go through the layer in groups whose filter responses are at most this many.
-_RESPONSES = 2**20
+T = TypeVar("T")
 
 
-def as_pair(value: Any) -> Any:
-    """(rows, columns), from that or from one value for both."""
-    first, second = (value, value) if isinstance(value, Integral) else value
+def as_pair(value: int | Sequence[T]) -> tuple[int | T, int | T]:
+    """Return two values as a tuple. One whole number stands for both."""
+    if isinstance(value, int | Integral):
+        return value, value
+    first, second = value
     return first, second
 
 
 def rotated_grids(size: Pair, orientations: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The angles 2πr/R, and (R, *size) coordinates x′ and y′ of a grid from −1 to 1."""
+    """Return R angles 2πr/R, and the coordinates x′ and y′ of a grid that is turned by each.
+
+    The grid runs from −1 to 1 along both axes. x′ and y′ have the shape (R, *size).
+    """
     angles = 2 * np.pi * np.arange(orientations) / orientations
-    y, x = np.meshgrid(*(np.linspace(-1, 1, side) for side in size), indexing="ij")
+    y, x = np.meshgrid(np.linspace(-1, 1, size[0]), np.linspace(-1, 1, size[1]), indexing="ij")
     cos, sin = np.cos(angles)[:, None, None], np.sin(angles)[:, None, None]
-    grids = angles, x * cos - y * sin, x * sin + y * cos
-    return tuple(grid.astype(np.float32) for grid in grids)  # type: ignore[return-value]
+    rotated_x = x * cos - y * sin
+    rotated_y = x * sin + y * cos
+    return angles.astype(np.float32), rotated_x.astype(np.float32), rotated_y.astype(np.float32)
 
 
 def gabor_filters(
@@ -46,30 +54,55 @@ def gabor_filters(
     orientations: int = 8,
     extra_kernels: int = 0,
 ) -> Array:
-    """A (Q, *size) bank: α·exp(−σ²(x′² + γ²y′²))·cos(λx′ + ψ), for each family and angle.
+    """Build a bank of Gabor filters: α·exp(−σ²(x′² + γ²y′²))·cos(λx′ + ψ).
 
-    It is pure, and works under `jit`, `vmap` and `grad`.
+    x′ and y′ are the coordinates of a grid from −1 to 1, turned by the angle 2πr/R. Each of F
+    families of parameters gives a filter at all R angles. Each of E extra families gives one, at
+    the angle 0. The function is pure, and works under `jit`, `vmap` and `grad`.
 
     Args:
-        lambdas, psis, sigmas, gammas: One value for each of F families and then E extras.
-        alphas: Q = F·orientations + E scales, by default ones.
-        extra_kernels: E, the number of families that have the angle 0 only.
+        lambdas: (F + E,) angular frequencies λ of the wave. The extra families come last.
+        psis: (F + E,) phases ψ of the wave.
+        sigmas: (F + E,) inverse widths σ of the Gaussian envelope.
+        gammas: (F + E,) aspect ratios γ of the envelope.
+        alphas: (F·R + E,) scales α, one for each filter. The default, None, stands for ones.
+        size: The filters' (height, width), or one number for both.
+        orientations: R, the number of angles. The default is 8.
+        extra_kernels: E, the number of extra families. The default is 0.
+
+    Returns:
+        (F·R + E, height, width) filters, ordered by family and then by angle.
+
+    Example:
+        >>> import jaxperturb as jp
+        >>> bank = jp.gabor_filters(lambdas=3.0, psis=0.0, sigmas=1.0, gammas=1.0, size=3)
+        >>> bank.shape
+        (8, 3, 3)
+        >>> [round(value, 2) for value in bank[0, 1].tolist()]  # the first filter's middle row
+        [-0.36, 1.0, -0.36]
     """
     shape = as_pair(size)
-    wave, phase, sigma, gamma = parts = [
-        jnp.reshape(jnp.asarray(p), (-1, 1, 1, 1)) for p in (lambdas, psis, sigmas, gammas)
+    parameters = [
+        jnp.reshape(jnp.asarray(values), (-1, 1, 1, 1))
+        for values in (lambdas, psis, sigmas, gammas)
     ]
-    if len(counts := {len(part) for part in parts}) > 1:
-        raise ValueError(f"lambdas, psis, sigmas and gammas differ in length: {sorted(counts)}.")
-    if min(*shape, orientations) < 1 or not 0 <= extra_kernels <= len(wave):
+    lengths = {len(values) for values in parameters}
+    if len(lengths) > 1:
+        raise ValueError(f"lambdas, psis, sigmas and gammas differ in length: {sorted(lengths)}.")
+    (families,) = lengths
+    if min(*shape, orientations) < 1 or not 0 <= extra_kernels <= families:
         raise ValueError(
-            f"A bank of {len(wave)} families cannot have size {size}, {orientations} "
+            f"A bank of {families} families cannot have size {size}, {orientations} "
             f"orientations and {extra_kernels} extra kernels."
         )
-    _, x, y = (grid[None] for grid in rotated_grids(shape, orientations))
-    grid = jnp.exp(-(sigma**2) * (x**2 + gamma**2 * y**2)) * jnp.cos(wave * x + phase)
-    families = len(grid) - extra_kernels
-    bank = jnp.concatenate([grid[:families].reshape(-1, *shape), grid[families:, 0]])
+
+    frequency, phase, sigma, gamma = parameters
+    _, x, y = rotated_grids(shape, orientations)
+    x, y = x[None], y[None]
+    envelope = jnp.exp(-(sigma**2) * (x**2 + gamma**2 * y**2))
+    filters = envelope * jnp.cos(frequency * x + phase)  # (families, orientations, *shape)
+    first_extra = families - extra_kernels
+    bank = jnp.concatenate([filters[:first_extra].reshape(-1, *shape), filters[first_extra:, 0]])
     if alphas is None:
         return bank
     if jnp.size(alphas) != len(bank):
@@ -78,7 +111,18 @@ def gabor_filters(
 
 
 def plain_layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window: Window) -> Array:
-    """(N, H, W, C) under a (Q, kh, kw) bank, then `bias`, ReLU and a (C·Q, K) `mixing`."""
+    """Convolve each channel with each filter, then apply a bias, ReLU and a 1×1 convolution.
+
+    Args:
+        x: (N, H, W, C) inputs.
+        bank: (Q, kh, kw) filters.
+        mixing: (C·Q, K) weights of the 1×1 convolution.
+        bias: (Q,) values, one for each filter, or None for no bias.
+        window: The geometry of the convolution with the bank.
+
+    Returns:
+        (N, h, w, K) outputs.
+    """
     channels = x.shape[3]
     filters = jnp.tile(bank.transpose(1, 2, 0)[:, :, None], channels)
     responses = conv(x, filters, window=window, groups=channels)
@@ -87,34 +131,8 @@ def plain_layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window
     return jnp.tensordot(jax.nn.relu(responses), mixing, 1)
 
 
-def planar_layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window: Window) -> Array:
-    """`plain_layer` on (C, H, W, N), as two matrix products."""
-    channels, count = len(x), len(bank)
-    taps = planar.unfold_in_two(window, x)
-    responses = planar.mix(bank.reshape(count, -1), taps.reshape(bank[0].size, -1))
-    responses = lean.activation(jax.nn.relu, True, planar.add_bias(responses, bias))
-    matrix = mixing.reshape(channels, count, -1).T.reshape(-1, count * channels)
-    return planar.mix(matrix, responses.reshape(-1, *taps.shape[1:]))
-
-
-def grouped_layer(
-    x: Array, bank: Array, mixing: Array, bias: Array | None, window: Window
-) -> Array:
-    """`plain_layer` for a CPU. The responses are never kept, and never outgrow the caches."""
-    count = len(x)
-    room = _RESPONSES // (len(mixing) * prod(window.output_size(x.shape[1:3])))
-    # Too few images for a vector register do worse than one, whose rows then fill it.
-    group = max((n for n in range(8, min(room, count) + 1) if count % n == 0), default=1)
-
-    @jax.checkpoint
-    def run(images: Array) -> Array:
-        return planar.swap(planar_layer(planar.swap(images), bank, mixing, bias, window))
-
-    y = lax.map(run, x.reshape(-1, group, *x.shape[1:]))
-    return y.reshape(count, *y.shape[2:])
-
-
 def layer(x: Array, bank: Array, mixing: Array, bias: Array | None, window: Window) -> Array:
-    """Whichever form suits the device that the caller's program is compiled for."""
-    on_cpu, elsewhere = (partial(form, window=window) for form in (grouped_layer, plain_layer))
+    """Compute `plain_layer`, in its faster CPU form if the program is compiled for a CPU."""
+    on_cpu = partial(grouped_layer, window=window)
+    elsewhere = partial(plain_layer, window=window)
     return lax.platform_dependent(x, bank, mixing, bias, cpu=on_cpu, default=elsewhere)

@@ -1,53 +1,57 @@
-"""BatchNorm and dropout as they are in training."""
+"""Dropout and BatchNorm in training mode."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.lax import optimization_barrier as barrier
 
 from jaxperturb.ops.noise import uniform
 
 
 def dropout(x: Array, key: Array, *, rate: float, stream: int) -> Array:
+    """Set values to zero with probability `rate`, and scale the rest by 1 / (1 − rate).
+
+    A network's dropout layers share one key, so each has its own `stream` number.
+    """
     kept = uniform(jax.random.fold_in(key, stream), x.shape) >= rate
     return jnp.where(kept, x / (1 - rate), 0)
 
 
-def _mean(rows: Array) -> Array:
-    return rows.mean(0, keepdims=True)
+class NormalizedRows(NamedTuple):
+    """BatchNorm's result for (M, C) rows, and the values that its gradient depends on."""
+
+    output: Array  # (M, C)
+    moments: Array  # (2, C): the mean and the unbiased variance, without gradients
+    centred: Array  # (M, C): the rows minus their mean
+    inverse_std: Array  # (1, C)
 
 
-def _forward(eps: float, fence: bool, rows: Array, gain: Array, offset: Array) -> tuple:
-    hold = barrier if fence else lambda value: value
-    rows = hold(rows)
-    mean = hold(_mean(rows))
-    centred = hold(rows - mean)
-    variance = hold(_mean(centred * centred))
-    scale = lax.rsqrt(variance + eps)
-    unbiased = variance * (len(rows) / max(len(rows) - 1, 1))
-    y = centred * hold(scale * gain[None]) + offset[None]
-    return (y, lax.stop_gradient(jnp.concatenate([mean, unbiased]))), (centred, scale, gain)
+def normalize_rows(
+    rows: Array,
+    gain: Array,
+    offset: Array,
+    eps: float,
+    store: Callable[[Array], Array] = lambda x: x,
+) -> NormalizedRows:
+    """Apply BatchNorm to (M, C) rows. The CPU form passes `materialize` as `store`."""
+    rows = store(rows)
+    mean = store(rows.mean(0, keepdims=True))
+    centred = store(rows - mean)
+    variance = store((centred * centred).mean(0, keepdims=True))
+    inverse_std = lax.rsqrt(variance + eps)
+    unbiased_variance = variance * (len(rows) / max(len(rows) - 1, 1))
+    output = centred * store(inverse_std * gain[None]) + offset[None]
+    moments = lax.stop_gradient(jnp.concatenate([mean, unbiased_variance]))
+    return NormalizedRows(output, moments, centred, inverse_std)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _lean(eps: float, rows: Array, gain: Array, offset: Array) -> tuple[Array, Array]:
-    return _forward(eps, True, rows, gain, offset)[0]
+def batch_norm(x: Array, gain: Array, offset: Array, *, eps: float) -> tuple[Array, Array]:
+    """Normalise each channel of a (..., C) batch by the batch's own statistics.
 
-
-def _lean_backward(eps: float, kept: tuple, gradients: tuple[Array, Array]) -> tuple:
-    (centred, scale, gain), g = kept, barrier(gradients[0])
-    level, along = barrier(_mean(g)), barrier(_mean(g * centred) * scale)
-    by_input = (g - level - centred * barrier(along * scale)) * barrier(scale * gain[None])
-    return by_input, len(g) * along[0], len(g) * level[0]
-
-
-_lean.defvjp(lambda eps, *arguments: _forward(eps, True, *arguments), _lean_backward)
-
-
-def batch_norm(x: Array, gain: Array, offset: Array, *, eps: float, lean: bool = False) -> tuple:
-    """The output, and the batch's (2, C) mean and unbiased variance. `lean` is the CPU's form."""
-    arguments = x.reshape(-1, x.shape[-1]), gain, offset
-    y, moments = _lean(eps, *arguments) if lean else _forward(eps, False, *arguments)[0]
-    return y.reshape(x.shape), moments
+    Returns:
+        The output, and the (2, C) mean and unbiased variance that update the running statistics.
+    """
+    normalized = normalize_rows(x.reshape(-1, x.shape[-1]), gain, offset, eps)
+    return normalized.output.reshape(x.shape), normalized.moments

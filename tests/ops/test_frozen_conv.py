@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from jaxperturb.ops.cpu import features, planar
 from jaxperturb.ops.cpu.frozen_conv import frozen_conv, plan_conv
+from jaxperturb.ops.cpu.kernel_choice import Workload
 from jaxperturb.ops.cpu.trained_conv import trained_conv
 from jaxperturb.ops.windows import Window
 from jaxperturb.runtime.compilation import compile_for
@@ -18,7 +19,7 @@ from tests.helpers import assert_close, assert_converts, channels_first, channel
 
 
 def torch_conv(x, weight, window, groups=1):
-    """The output, a direction, and the gradients along it for the input and the weight."""
+    """Return the output, a random output gradient, and the input and weight gradients for it."""
     source = channels_first(x).double().requires_grad_()
     padded = functional.pad(source, (*window.padding[1], *window.padding[0]))
     filters = torch.tensor(weight).double().requires_grad_()
@@ -30,23 +31,25 @@ def torch_conv(x, weight, window, groups=1):
 
 
 def check_passes(function, x, weights, expected):
+    """Compare both passes of `function` with as many results of `torch_conv` as are given."""
+
     @jax.jit
     def both_passes(x, weights, direction):
         y, pull_back = jax.vjp(function, x, weights)
         return y, direction, *pull_back(direction)
 
     arguments = x, weights, expected[1]
-    for ours, theirs in zip(
-        compile_for(both_passes, *arguments)(*arguments), expected, strict=False
-    ):
+    results = compile_for(both_passes, *arguments)(*arguments)
+    for ours, theirs in zip(results, expected, strict=False):
         assert_close(ours, theirs)
 
 
 def check_against_torch(window, channels, size, groups=1, batch=3):
+    """Check a frozen convolution's output and input gradient, and return its plan."""
     x = random_array(batch, *size, channels[0])
     weight = random_array(*window.size, channels[0] // groups, channels[1], seed=1)
-    plan, *weights = plan_conv(weight, window, groups, size, long_job=True)
-    expected = torch_conv(x, weight, window, groups)[:3]
+    plan, *weights = plan_conv(weight, window, groups, size, Workload(long_job=True))
+    expected = torch_conv(x, weight, window, groups)[:3]  # frozen weights have no gradient
     check_passes(lambda x, weights: frozen_conv(plan, x, *weights), x, weights, expected)
     return plan
 
@@ -133,7 +136,7 @@ def test_any_geometry_matches_torch(channels, groups, window, size):
 
 def test_short_jobs_do_not_pay_for_winograd():
     weight = np.zeros((3, 3, 64, 64), np.float32)
-    plan, *_ = plan_conv(weight, square(3, 1, 1), 1, (56, 56), long_job=False)
+    plan, *_ = plan_conv(weight, square(3, 1, 1), 1, (56, 56), Workload(long_job=False))
     assert type(plan.forward).__name__ == type(plan.backward.kernel).__name__ == "Kernel"
 
 
@@ -141,7 +144,7 @@ def test_short_jobs_do_not_pay_for_winograd():
 @pytest.mark.parametrize(
     ("window", "channels", "shape"),
     [
-        (square(3, 1, 1), (48, 64), (64, 17, 18)),  # Winograd, in two groups
+        (square(3, 1, 1), (48, 64), (64, 17, 18)),  # Winograd, in two micro-batches
         (square(5, 1, 2), (48, 64), (2, 7, 6)),
         (square(3, 1, 1), (256, 256), (3, 2, 2)),
         (square(3, 2, 1), (32, 48), (3, 7, 8)),

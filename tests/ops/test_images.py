@@ -41,7 +41,7 @@ def test_a_flat_map_scales_to_zeros(level):
     assert not filters.min_max_scale(rounded).any()
 
 
-def test_derivatives_at_kinks_are_pinned():
+def test_derivatives_at_non_smooth_points():
     points = jnp.array([-0.5, 0.0, 0.5, 1.0, 1.5])
     assert jax.vmap(jax.grad(clamp))(points).tolist() == [0, 1, 1, 1, 0]
     assert jax.vmap(jax.grad(absolute))(points).tolist() == [-1, 0, 1, 1, 1]
@@ -49,10 +49,10 @@ def test_derivatives_at_kinks_are_pinned():
     assert jax.grad(absolute_power)(-4.0, 0.5) == pytest.approx(-0.25)
 
 
-@pytest.mark.parametrize(("draw", "law"), [(noise.uniform, "uniform"), (noise.normal, "norm")])
-def test_noise_follows_its_law_and_only_its_own_key(draw, law):
+@pytest.mark.parametrize(("draw", "cdf"), [(noise.uniform, "uniform"), (noise.normal, "norm")])
+def test_noise_has_the_right_distribution_and_depends_only_on_its_key(draw, cdf):
     keys = jax.random.split(jax.random.key(0), 3)
     batch = np.asarray(jax.vmap(lambda key: draw(key, (100, 101, 3)))(keys))
-    assert stats.kstest(batch.ravel(), law).pvalue > 0.01
+    assert stats.kstest(batch.ravel(), cdf).pvalue > 0.01
     assert np.abs(np.corrcoef(batch.reshape(3, -1)) - np.eye(3)).max() < 0.02
     assert_close(draw(keys[1], (100, 101, 3)), batch[1], 1e-6)

@@ -1,89 +1,24 @@
-"""Derive the fast forms of a graph: the same logits and gradients, sooner."""
+"""The passes that derive a graph's fast forms, which have the same logits and gradients."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.model.graph.operators import OPERATORS, PRODUCTS
+from jaxperturb.model.graph.fast_operators import BFLOAT16_OPS
+from jaxperturb.model.graph.node import INPUT, Node
+from jaxperturb.model.graph.operators import OPERATORS
 from jaxperturb.model.graph.planar import use_planar_kernels
 from jaxperturb.model.graph.rewrite import Rewrite
-from jaxperturb.model.graph.structure import INPUT, Graph, Node
+from jaxperturb.model.graph.structure import Graph
 from jaxperturb.ops.cpu.frozen_conv import plan_conv
-from jaxperturb.ops.pool import MAX_UNROLLED_TAPS
+from jaxperturb.ops.cpu.kernel_choice import Workload
+from jaxperturb.ops.cpu.pool import MAX_UNROLLED_TAPS
 from jaxperturb.ops.windows import Window
-
-
-def _fold_batch_norms(rewrite: Rewrite) -> None:
-    for node, source in rewrite.with_private_source("batch_norm"):
-        mean, variance, gain, offset = rewrite.read(node.inputs[1:])
-        scale = gain / np.sqrt(variance + dict(node.settings)["eps"])
-        if source and source.op in ("conv", "linear"):
-            weight, *bias = rewrite.read(source.inputs[1:])
-            shift = offset + (sum(bias) - mean) * scale
-            stored = rewrite.store(node, weight=weight * scale, bias=shift)
-            folded = source._replace(name=node.name, inputs=(source.inputs[0], *stored))
-        else:
-            stored = rewrite.store(node, scale=scale, shift=offset - mean * scale)
-            folded = Node(node.name, "scale_shift", (node.inputs[0], *stored), node.shape)
-        rewrite.nodes[node.name] = folded
-
-
-def _pool_before_relu(rewrite: Rewrite) -> None:
-    """The two commute, and the pool leaves the ReLU fewer values."""
-    for pool, relu in rewrite.with_private_source("max_pool"):
-        if relu and relu.op == "relu":
-            early = pool._replace(name=f"{pool.name}:before relu", inputs=relu.inputs)
-            rewrite.nodes[relu.name] = early
-            rewrite.nodes[pool.name] = Node(pool.name, "relu", (early.name,), pool.shape)
-
-
-def _freeze_products(rewrite: Rewrite, **job: Any) -> None:
-    for node in rewrite.matching("conv", "conv_transpose", "linear"):
-        x, weight_name, *bias = node.inputs
-        is_transpose, op = node.op == "conv_transpose", node.op.removesuffix("_transpose")
-        (weight,), shape = (
-            rewrite.read([weight_name]),
-            node.shape if is_transpose else rewrite.shapes[x],
-        )
-        if op == "conv":
-            settings = dict(node.settings)
-            geometry = settings["window"], settings["groups"], (shape[0], shape[1])
-        else:
-            weight, geometry = weight[None, None], (Window((1, 1)), 1, (1, prod(shape[:-1])))
-        plan, forward, backward = plan_conv(weight, *geometry, **job)
-        if is_transpose:
-            plan, forward, backward = plan.transposed(), backward, forward
-        inputs = (x, *rewrite.store(node, forward=forward, backward=backward), *bias)
-        rewrite.nodes[node.name] = node._replace(
-            op=f"frozen_{op}", inputs=inputs, settings=(("plan", plan),)
-        )
-
-
-def _use_lean_forms(rewrite: Rewrite) -> None:
-    for node in list(rewrite.nodes.values()):
-        if f"lean_{node.op}" in OPERATORS:
-            rewrite.nodes[node.name] = node._replace(op=f"lean_{node.op}")
-    for node in rewrite.matching("max_pool", "sum_pool"):
-        if prod(dict(node.settings)["window"].size) <= MAX_UNROLLED_TAPS:
-            rewrite.nodes[node.name] = node._replace(op=f"unrolled_{node.op}")
-
-
-def _use_bfloat16(rewrite: Rewrite) -> None:
-    for node in rewrite.matching(*PRODUCTS):
-        weights = [name for name in node.inputs if name in rewrite.weights]
-        halves = {
-            str(n): w.astype(jnp.bfloat16)
-            for n, w in zip(weights, rewrite.read(weights), strict=True)
-        }
-        renamed: dict[Any, str] = dict(zip(weights, rewrite.store(node, **halves), strict=True))
-        inputs = tuple(renamed.get(name, name) for name in node.inputs)
-        rewrite.nodes[node.name] = node._replace(op=f"bfloat16_{node.op}", inputs=inputs)
 
 
 def freeze(
@@ -96,34 +31,136 @@ def freeze(
     bfloat16: bool = False,
     layers: Collection[str] = (),
 ) -> tuple[Graph, dict[str, Array]]:
-    """Fold BatchNorm and, on a CPU, choose tuned kernels. No layer in `layers` is lost."""
-    wanted = [layer.node for layer in graph.layers if layer.name in layers]
-    rewrite = Rewrite(graph, weights, [graph.output, *wanted])
+    """Derive the frozen form, which has the same logits and input gradients but fixed weights.
+
+    It folds BatchNorm, moves ReLU behind max-pooling and, on a CPU, chooses tuned kernels.
+
+    Args:
+        graph: A graph of plain operators.
+        weights: Its weights, which must not be traced.
+        device: The device that the form will run on.
+        long_job: Whether to use kernels that run faster but compile more slowly.
+        alone: Whether to choose the kernels for one image at a time.
+        bfloat16: Whether convolutions and matrix products run in bfloat16, on XLA's own kernels.
+        layers: The names of layers that must remain, even if that prevents an optimisation.
+
+    Returns:
+        The new graph, and its weights on `device`.
+    """
+    layer_nodes = [layer.node for layer in graph.layers if layer.name in layers]
+    rewrite = Rewrite(graph, weights, [graph.output, *layer_nodes])
     _fold_batch_norms(rewrite)
-    rewrite.prune()
     _pool_before_relu(rewrite)
-    rewrite.prune()
     if bfloat16:
         _use_bfloat16(rewrite)
     elif device.platform == "cpu":
         use_planar_kernels(rewrite)
-        _freeze_products(rewrite, long_job=long_job, images=1 if alone else 4)
-        _use_lean_forms(rewrite)
+        workload = Workload(long_job, images=1) if alone else Workload(long_job)
+        _use_frozen_kernels(rewrite, workload)
+        _use_custom_vjps(rewrite)
     rewrite.prune()
-    kept = tuple(
+    remaining_layers = tuple(
         layer for layer in graph.layers if layer.node in rewrite.nodes or layer.node == INPUT
     )
-    frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=kept)
+    frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=remaining_layers)
     return frozen, jax.device_put(rewrite.weights, device)
 
 
 def for_training(graph: Graph, device: jax.Device, keep: Collection[str]) -> Graph:
-    """The form that reads the same weights and has their gradients. Nodes in `keep` remain."""
+    """Derive a fast form that reads the graph's own weights, and has their gradients too.
+
+    The nodes that `keep` names remain, but the form has no named layers.
+    """
     rewrite = Rewrite(graph, {}, [graph.output, *keep])
     _pool_before_relu(rewrite)
-    rewrite.prune()
     if device.platform == "cpu":
         use_planar_kernels(rewrite)
-        _use_lean_forms(rewrite)
+        _use_custom_vjps(rewrite)
     rewrite.prune()
     return replace(graph, nodes=tuple(rewrite.nodes.values()), layers=())
+
+
+def _fold_batch_norms(rewrite: Rewrite) -> None:
+    """Fold each BatchNorm into the layer before it, or else reduce it to a scale and a shift."""
+    for norm, source in rewrite.with_private_source("batch_norm"):
+        mean, variance, gain, offset = map(rewrite.read, norm.inputs[1:])
+        scale = gain / np.sqrt(variance + norm.setting("eps"))
+        if source is not None and source.op in ("conv", "linear"):
+            x, weight_name, *bias_names = source.inputs
+            bias = rewrite.read(bias_names[0]) if bias_names else 0
+            new_weight = rewrite.store(norm, "weight", rewrite.read(weight_name) * scale)
+            new_bias = rewrite.store(norm, "bias", offset + (bias - mean) * scale)
+            folded = source._replace(name=norm.name, inputs=(x, new_weight, new_bias))
+        else:
+            inputs = (
+                norm.inputs[0],
+                rewrite.store(norm, "scale", scale),
+                rewrite.store(norm, "shift", offset - mean * scale),
+            )
+            folded = Node(norm.name, "scale_shift", inputs, norm.shape)
+        rewrite.nodes[norm.name] = folded
+    rewrite.prune()
+
+
+def _pool_before_relu(rewrite: Rewrite) -> None:
+    """Swap ReLU with a max-pool after it. The result is the same, and ReLU gets fewer values."""
+    for pool, relu in rewrite.with_private_source("max_pool"):
+        if relu is not None and relu.op == "relu":
+            early_pool = pool._replace(name=f"{pool.name}:before relu", inputs=relu.inputs)
+            # This takes the ReLU's place in the running order. `prune` then files it by its name.
+            rewrite.nodes[relu.name] = early_pool
+            rewrite.nodes[pool.name] = Node(pool.name, "relu", (early_pool.name,), pool.shape)
+    rewrite.prune()
+
+
+def _use_frozen_kernels(rewrite: Rewrite, workload: Workload) -> None:
+    """Choose CPU kernels for the convolutions and linear layers, and prepare their weights."""
+    for node in rewrite.matching("conv", "conv_transpose", "linear"):
+        x, weight_name, *bias_names = node.inputs
+        weight = rewrite.read(weight_name)
+        input_shape = rewrite.shapes[str(x)]
+        if node.op == "linear":
+            # A linear layer is a 1×1 convolution over one row of positions.
+            op = "frozen_linear"
+            size = 1, prod(input_shape[:-1])
+            plan, forward, backward = plan_conv(
+                weight[None, None], Window((1, 1)), 1, size, workload
+            )
+        else:
+            op = "frozen_conv"
+            # A transposed convolution is the backward pass of one that runs the other way.
+            rows, columns, _ = node.shape if node.op == "conv_transpose" else input_shape
+            plan, forward, backward = plan_conv(
+                weight, node.setting("window"), node.setting("groups"), (rows, columns), workload
+            )
+        if node.op == "conv_transpose":
+            plan = plan.transposed()
+            forward, backward = backward, forward
+
+        forward_name = rewrite.store(node, "forward", forward)
+        backward_name = rewrite.store(node, "backward", backward)
+        inputs = (x, forward_name, backward_name, *bias_names)
+        rewrite.nodes[node.name] = node._replace(op=op, inputs=inputs, settings=(("plan", plan),))
+
+
+def _use_custom_vjps(rewrite: Rewrite) -> None:
+    """Replace each operator by its CPU form, if it has one that takes the same inputs."""
+    for node in list(rewrite.nodes.values()):
+        if f"lean_{node.op}" in OPERATORS:
+            rewrite.nodes[node.name] = node._replace(op=f"lean_{node.op}")
+    for node in rewrite.matching("max_pool", "sum_pool"):
+        if node.setting("window").tap_count <= MAX_UNROLLED_TAPS:
+            rewrite.nodes[node.name] = node._replace(op=f"unrolled_{node.op}")
+
+
+def _use_bfloat16(rewrite: Rewrite) -> None:
+    """Run convolutions and matrix products in bfloat16, and round their weights in advance."""
+    for node in rewrite.matching(*BFLOAT16_OPS):
+        inputs: list[str | float] = []
+        for name in node.inputs:
+            if name in rewrite.weights:
+                rounded = rewrite.read(name).astype(jnp.bfloat16)
+                inputs.append(rewrite.store(node, str(name), rounded))
+            else:
+                inputs.append(name)
+        rewrite.nodes[node.name] = node._replace(op=f"bfloat16_{node.op}", inputs=tuple(inputs))

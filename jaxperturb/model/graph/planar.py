@@ -1,71 +1,96 @@
-"""Move a small network's narrow layers to the planar kernels."""
+"""The pass that moves a small network's narrow layers to the planar layout of `ops.cpu.planar`."""
 
 from math import prod
 
+from jaxperturb.model.graph.node import Node
 from jaxperturb.model.graph.rewrite import Rewrite
-from jaxperturb.model.graph.structure import Node
 from jaxperturb.ops.cpu.kernels import NARROW
 from jaxperturb.ops.windows import Window
 
-# A network with more values for each image runs too few images at once to fill a register.
-MOST_VALUES = 2**16
-_TWIN = ":planar"
+# A network with more activations for each image runs too few images at once to fill a register.
+_MAX_ACTIVATIONS = 2**16
+_PLANAR_SUFFIX = ":planar"
+# These operators work in either layout.
 _ANY_LAYOUT = ("relu", "hardtanh", "tanh", "sigmoid", "silu", "gelu", "max_pool", "sum_pool")
 
 
 def _is_narrow(node: Node) -> bool:
-    settings = dict(node.settings)
+    """Return whether the node is a layer with few channels, for which there is a planar kernel."""
     if node.op == "conv":
-        window = settings["window"]
-        dense = settings["groups"] == 1 and window.stride == window.dilation == (1, 1)
-        return dense and node.shape[2] <= NARROW
-    return node.op == "gabor" and node.shape[2] <= NARROW
+        has_planar_kernel = node.setting("groups") == 1 and node.setting("window").is_dense
+    else:
+        has_planar_kernel = node.op == "gabor"
+    return has_planar_kernel and node.shape[2] <= NARROW
 
 
 def use_planar_kernels(rewrite: Rewrite) -> None:
-    """Each node that moves gets a planar twin, which the next one reads directly."""
-    small = sum(map(prod, rewrite.shapes.values())) <= MOST_VALUES
-    if not small or not any(map(_is_narrow, rewrite.nodes.values())):
+    """Run narrow layers, the activations and pools after them, and linear layers as planar.
+
+    Each such node is replaced by a planar node, and a "swap" back under the old name. A planar node
+    reads the planar node before it directly, so most of the swaps are never read, and are pruned.
+    """
+    activations = sum(prod(shape) for shape in rewrite.shapes.values())
+    has_narrow_layer = any(_is_narrow(node) for node in rewrite.nodes.values())
+    if activations > _MAX_ACTIVATIONS or not has_narrow_layer:
         return
-    readers, twins, nodes = rewrite.readers(), dict[object, str](), []
+
+    readers = rewrite.count_readers()
+    planar_names: dict[str, str] = {}  # for each node whose reader may take its planar form
+    nodes = []
     for node in rewrite.nodes.values():
-        source, *weights = node.inputs or (None,)
-        if _is_narrow(node) or (node.op == "linear" and len(node.shape) == 1):
-            op, settings = f"planar_{node.op}", [s for s in node.settings if s[0] != "groups"]
-        elif node.op in _ANY_LAYOUT and source in twins:
-            op, settings = node.op, list(node.settings)
+        is_linear_on_vectors = node.op == "linear" and len(node.shape) == 1
+        if _is_narrow(node) or is_linear_on_vectors:
+            op = f"planar_{node.op}"
+        elif node.op in _ANY_LAYOUT and node.inputs[0] in planar_names:
+            op = node.op
         else:
             nodes.append(node)
             continue
-        if (planar_source := twins.get(source)) is None:
+
+        source = str(node.inputs[0])
+        if source in planar_names:
+            planar_source = planar_names[source]
+        else:
             planar_source = f"{node.name}:planar input"
-            nodes.append(Node(planar_source, "swap", node.inputs[:1], rewrite.shapes[source]))
-        twin = Node(node.name + _TWIN, op, (planar_source, *weights), node.shape, tuple(settings))
-        nodes += [twin, Node(node.name, "swap", (twin.name,), node.shape)]
+            nodes.append(Node(planar_source, "swap", (source,), rewrite.shapes[source]))
+        name = node.name + _PLANAR_SUFFIX
+        settings = tuple((key, value) for key, value in node.settings if key != "groups")
+        nodes.append(Node(name, op, (planar_source, *node.inputs[1:]), node.shape, settings))
+        nodes.append(Node(node.name, "swap", (name,), node.shape))
         # A value that is also read elsewhere, such as a named layer, must pass through its name.
         if readers[node.name] == 1:
-            twins[node.name] = twin.name
+            planar_names[node.name] = name
+
     rewrite.nodes = {node.name: node for node in nodes}
     rewrite.prune()
-    _trim_unread_edges(rewrite, set(twins.values()))
+    _trim_unread_edges(rewrite, set(planar_names.values()))
 
 
-def _trim_unread_edges(rewrite: Rewrite, private: set[str]) -> None:
-    """A pool leaves an odd row unread, and then the layers before it need not compute that row."""
+def _trim_unread_edges(rewrite: Rewrite, may_shrink: set[str]) -> None:
+    """Stop planar nodes from computing last rows and columns that nothing reads.
+
+    For example, a 2×2 pool never reads the last of an odd number of rows. Going backwards, each
+    node shrinks its source to the part that it reads, and fits its own padding to that size.
+    """
     for name in reversed(list(rewrite.nodes)):
         node = rewrite.nodes[name]
-        settings = dict(node.settings)
-        if not node.name.endswith(_TWIN) or len(node.shape) != 3:
+        is_planar_map = name.endswith(_PLANAR_SUFFIX) and len(node.shape) == 3
+        if not is_planar_map:
             continue
-        source, window = rewrite.nodes[str(node.inputs[0])], settings.get("window", Window((1, 1)))
-        ends = [
-            (node.shape[a] - 1) * window.stride[a] + window.reach(a) + 1 - window.padding[a][0]
-            for a in (0, 1)
-        ]
-        if source.name in private:
-            size = (max(1, min(end, have)) for end, have in zip(ends, source.shape, strict=False))
-            source = rewrite.nodes[source.name] = source._replace(shape=(*size, source.shape[2]))
+        source = rewrite.nodes[str(node.inputs[0])]
+        settings = dict(node.settings)
+        window: Window = settings.get("window", Window((1, 1)))  # an activation has none
+
+        # Where the last window ends in the source. That can be beyond its edge, in the padding.
+        (top, _), (left, _) = window.padding
+        row_end, column_end = window._replace(padding=((top, 0), (left, 0))).input_size(node.shape)
+
+        rows, columns, channels = source.shape
+        if source.name in may_shrink:
+            rows = max(1, min(row_end, rows))
+            columns = max(1, min(column_end, columns))
+            rewrite.nodes[source.name] = source._replace(shape=(rows, columns, channels))
         if "window" in settings:
-            padding = tuple((window.padding[a][0], ends[a] - source.shape[a]) for a in (0, 1))
+            padding = (top, row_end - rows), (left, column_end - columns)
             settings["window"] = window._replace(padding=padding)
-            rewrite.nodes[node.name] = node._replace(settings=tuple(settings.items()))
+            rewrite.nodes[name] = node._replace(settings=tuple(settings.items()))

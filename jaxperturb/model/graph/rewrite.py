@@ -1,45 +1,70 @@
-"""A graph that is being rewritten."""
+"""A mutable copy of a graph, for the passes that derive its fast forms."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from jax import Array
 
-from jaxperturb.model.graph.structure import Graph, Node, prune
+from jaxperturb.model.graph.node import Node
+from jaxperturb.model.graph.structure import Graph, prune
+from jaxperturb.types import AnyArray
 
 
 class Rewrite:
-    """Nodes keep their names wherever their value stays the same."""
+    """A graph and its weights, which passes edit in place.
+
+    A pass keeps a node's name wherever its value stays the same, so that layers can still be found.
+
+    Attributes:
+        nodes: The nodes by name, in the order in which they run.
+        shapes: The shapes of the original graph's input and nodes, by name.
+        weights: The weights by name.
+        outputs: The names of the nodes whose values must remain.
+    """
 
     def __init__(self, graph: Graph, weights: Mapping[str, Array], outputs: Collection[str]):
         self.nodes = {node.name: node for node in graph.nodes}
-        self.shapes: dict[Any, tuple[int, ...]] = dict(graph.shapes)
-        self.weights: dict[Any, Any] = dict(weights)
+        self.shapes = dict(graph.shapes)
+        self.weights: dict[str, AnyArray] = dict(weights)
         self.outputs = outputs
 
     def matching(self, *ops: str) -> list[Node]:
+        """Return the nodes that call one of these operators."""
         return [node for node in self.nodes.values() if node.op in ops]
 
-    def readers(self) -> Counter[str | float]:
-        return Counter([*self.outputs, *(i for node in self.nodes.values() for i in node.inputs)])
+    def count_readers(self) -> Counter[str | float]:
+        """Count how often each value is read. Being one of the `outputs` counts as once."""
+        readers: Counter[str | float] = Counter(self.outputs)
+        for node in self.nodes.values():
+            readers.update(node.inputs)
+        return readers
 
     def with_private_source(self, op: str) -> Iterator[tuple[Node, Node | None]]:
-        """Each `op` node, and the node that feeds it if nothing else reads that one."""
-        readers = self.readers()
+        """Yield each node that calls `op`, together with the node that is its first input.
+
+        The second is None unless that input is a node that nothing else reads, which a pass is
+        free to change.
+        """
+        readers = self.count_readers()
         for node in self.matching(op):
             source = node.inputs[0]
-            yield node, self.nodes.get(str(source)) if readers[source] == 1 else None
+            if readers[source] == 1:
+                yield node, self.nodes.get(str(source))
+            else:
+                yield node, None
 
-    def read(self, names: Collection[str | float]) -> list[np.ndarray]:
-        return [np.asarray(self.weights[name]) for name in names]
+    def read(self, name: str | float) -> np.ndarray:
+        """Return the weight that a node's input names, on the host."""
+        return np.asarray(self.weights[str(name)])
 
-    def store(self, node: Node, **arrays: np.ndarray) -> list[str]:
-        named = {f"{node.name}:{role}": array for role, array in arrays.items()}
-        self.weights |= named
-        return list(named)
+    def store(self, node: Node, role: str, weight: AnyArray) -> str:
+        """Add a new weight for `node`, and return the name that it gets."""
+        name = f"{node.name}:{role}"
+        self.weights[name] = weight
+        return name
 
     def prune(self) -> None:
+        """Drop the nodes and the weights that the outputs no longer depend on."""
         nodes, self.weights = prune(self.nodes.values(), self.weights, self.outputs)
         self.nodes = {node.name: node for node in nodes}

@@ -4,38 +4,28 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jax import Array, lax
 
-from jaxperturb.model.graph.operators import run_nodes
+from jaxperturb.model.graph.node import INPUT, Node
+from jaxperturb.model.graph.operators import perturbed, run_nodes
 
-INPUT = "<input>"
-_KINDS = {"einsum": "product", "conv": "conv", "gabor": "conv"}
+Weight = TypeVar("Weight")
 
-
-class Node(NamedTuple):
-    """One operator call. An input is the name of a node or a weight, or a literal number.
-
-    Every value has a leading batch axis, which `shape` leaves out and axis settings count.
-    """
-
-    name: str
-    op: str
-    inputs: tuple[str | float, ...]
-    shape: tuple[int, ...]
-    settings: tuple[tuple[str, Any], ...] = ()
+# The `Step.kind` of the operators that have one.
+_STEP_KINDS = {"einsum": "product", "conv": "conv", "gabor": "conv"}
 
 
 class Layer(NamedTuple):
-    """A named module's output.
+    """The output of a named module.
 
     Attributes:
         name: The module's name. Its second call is "name@1", and so on.
         kind: The module's class name.
-        node: The node that holds the value.
-        shape: In the model's own framework, for a batch of one image.
-        order: The axes longer than 1, from outermost to innermost in the node's array.
+        node: The name of the node that holds the output.
+        shape: The output's shape in the model's own framework, for a batch of one image.
+        order: The axes of `shape` that are longer than 1, in the order that the node's array has.
     """
 
     name: str
@@ -49,11 +39,12 @@ class Step(NamedTuple):
     """An operation that depends on the image, in a converted model or in a JAX function.
 
     Attributes:
-        name: As `Layer.node` has it.
-        inputs: The steps that it reads, with None for whatever does not depend on the image.
-        shape: Of its result for one image.
+        name: The operation's name, which `Layer.node` refers to.
+        inputs: The names of the steps that it reads. None is a value that is independent of the
+            image.
+        shape: The shape of its result for one image.
         kind: "product" for a matrix product as in attention, "conv" for a convolution, or "".
-        parts: For a concatenation, each input's length along the axis.
+        parts: For a concatenation, the length of each input along the joined axis.
     """
 
     name: str
@@ -65,9 +56,15 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in running order. Equal graphs share their compiled programs.
+    """A network without its weights. Equal graphs share their compiled programs.
 
-    `buffers` names the weights that are not trained, such as statistics. They have no gradient.
+    Attributes:
+        input_shape: The (H, W, C) of one image.
+        nodes: The operator calls, in the order in which they run.
+        output: The name of the node that holds the logits.
+        layers: The outputs of the named modules.
+        buffers: The names of weights that are not trained, such as BatchNorm's statistics. They
+            have no gradient.
     """
 
     input_shape: tuple[int, ...]
@@ -81,60 +78,71 @@ class Graph:
         return hash((self.input_shape, self.nodes, self.output))
 
     def __hash__(self) -> int:
-        return self._hash  # `jit` asks on every call
+        return self._hash  # cached, since `jit` hashes the graph on every call
 
     def __repr__(self) -> str:
         return f"Graph({len(self.nodes)} nodes on {self.input_shape})"
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of the input and of each node, by name, without the batch axis."""
         return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
 
     def value_count(self, weights: Mapping[str, Array]) -> int:
-        """The values that one image's forward pass makes, a Gabor layer's responses included."""
-        gabors = [node for node in self.nodes if node.op == "gabor"]
-        responses = [prod(n.shape[:2]) * len(weights[str(n.inputs[1])]) for n in gabors]
-        return sum(map(prod, self.shapes.values())) + sum(responses)
+        """Count the values in one image's activations, with a Gabor layer's filter responses."""
+        count = sum(prod(shape) for shape in self.shapes.values())
+        for node in self.nodes:
+            if node.op == "gabor":
+                # The mixing matrix has a row for each response at one pixel.
+                mixing = weights[str(node.inputs[1])]
+                count += prod(node.shape[:2]) * len(mixing)
+        return count
 
     def dataflow(self, weights: Mapping[str, Array]) -> tuple[Step, ...]:
-        def step(node: Node) -> Step:
+        """Describe each node as a `Step`, which is how a JAX function is described too."""
+
+        def full_shape(name: str) -> tuple[int, ...]:
+            return weights[name].shape if name in weights else (1, *self.shapes[name])
+
+        steps = []
+        for node in self.nodes:
             inputs = tuple(str(name) if name in self.shapes else None for name in node.inputs)
             parts: tuple[int, ...] = ()
             if node.op == "concatenate":
-                axis, names = dict(node.settings)["axis"], map(str, node.inputs)
-                shapes = (weights[n].shape if n in weights else (1, *self.shapes[n]) for n in names)
-                parts = tuple(shape[axis] for shape in shapes)
-            kind = _KINDS.get(node.op.rpartition("_")[2], "")  # the fast forms have a prefix
-            return Step(node.name, inputs, node.shape, kind, parts)
-
-        return tuple(map(step, self.nodes))
+                parts = tuple(full_shape(str(name))[node.setting("axis")] for name in node.inputs)
+            plain_op = node.op.split("_")[-1]  # a fast form has a prefix, as in "frozen_conv"
+            steps.append(Step(node.name, inputs, node.shape, _STEP_KINDS.get(plain_op, ""), parts))
+        return tuple(steps)
 
     def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:
-        return self.probe(weights, x, {})[0]
+        """Return the logits of a batch of normalised images."""
+        logits, _ = self.probe(weights, x, {})
+        return logits
 
     def probe(
-        self, weights: Mapping[str, Array], x: Array, nudges: Mapping[str, Array | None]
+        self, weights: Mapping[str, Array], x: Array, perturbations: Mapping[str, Array | None]
     ) -> tuple[Array, dict[str, Array]]:
-        """Run on a batch, and return the values of the nodes in `nudges` too.
+        """Return a batch's logits, and the values of the nodes that `perturbations` names.
 
-        A nudge is added to its node's value, so the gradient of a zero nudge is that node's.
+        A perturbation that is not None is added to its node's value. So the gradient with respect
+        to a perturbation of zeros is the gradient at that node.
         """
         values = dict(weights)
         values |= {name: lax.stop_gradient(values[name]) for name in self.buffers if name in values}
-        nudge = nudges.get(INPUT)
-        values[INPUT] = x if nudge is None else x + nudge.reshape(x.shape)
-        run_nodes(self.nodes, values, nudges)
-        return values[self.output], {name: values[name] for name in nudges}
+        values[INPUT] = perturbed(x, perturbations.get(INPUT))
+        run_nodes(self.nodes, values, perturbations)
+        return values[self.output], {name: values[name] for name in perturbations}
 
 
 def prune(
-    nodes: Iterable[Node], weights: Mapping[str, Any], outputs: Iterable[str]
-) -> tuple[tuple[Node, ...], dict[str, Any]]:
-    """The nodes and weights that `outputs` depend on."""
+    nodes: Iterable[Node], weights: Mapping[str, Weight], outputs: Iterable[str]
+) -> tuple[tuple[Node, ...], dict[str, Weight]]:
+    """Return only the nodes and the weights that `outputs` depend on."""
     needed: set[str | float] = set(outputs)
-    kept = []
+    needed_nodes = []
     for node in reversed(list(nodes)):
         if node.name in needed:
             needed.update(node.inputs)
-            kept.append(node)
-    return tuple(reversed(kept)), {name: w for name, w in weights.items() if name in needed}
+            needed_nodes.append(node)
+    needed_weights = {name: weight for name, weight in weights.items() if name in needed}
+    return tuple(reversed(needed_nodes)), needed_weights

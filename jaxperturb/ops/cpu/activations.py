@@ -1,7 +1,7 @@
-"""CPU forms of activations and normalisations that keep one array for the backward pass.
+"""Activations and normalisations whose custom VJPs save only one array of the input's size.
 
-Left alone, XLA keeps several, and fuses whatever feeds a reduction into it, where it runs many
-times more slowly. The barriers prevent both.
+Left alone, XLA saves several. It also fuses whatever feeds a reduction into that reduction, where
+it runs many times more slowly. The calls of `materialize` prevent both.
 """
 
 from collections.abc import Callable
@@ -9,49 +9,71 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.lax import optimization_barrier as barrier
+from jax import Array, lax
+
+from jaxperturb.ops.cpu.fusion import materialize
 
 Axes = tuple[int, ...]
+Elementwise = Callable[[Array], Array]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def activation(function: Callable[[Array], Array], is_gate: bool, x: Array) -> Array:
-    """An elementwise function. A gate's slope is 0 or 1, and is kept as one byte."""
+def activation(function: Elementwise, is_gate: bool, x: Array) -> Array:
+    """Apply an elementwise function, and save its slope for the backward pass.
+
+    A *gate*, such as ReLU, either passes a value unchanged or clips it. Its slope is 0 or 1, and
+    is saved as one byte.
+    """
     return function(x)
 
 
-def _activation_forward(function: Callable, is_gate: bool, x: Array) -> tuple[Array, Array]:
-    y = barrier(function(x))
-    # A gate's result tells its slope as well as its input does, and is already in the cache.
-    _, slope = jax.jvp(function, (y if is_gate else x,), (jnp.ones_like(x),))
-    return barrier((y, slope != 0 if is_gate else slope))
+def _activation_forward(function: Elementwise, is_gate: bool, x: Array) -> tuple[Array, Array]:
+    y = materialize(function(x))
+    if is_gate:
+        # A gate has the same slope at `y` as at `x`, and `y` is already in the cache.
+        _, slope = jax.jvp(function, (y,), (jnp.ones_like(x),))
+        return materialize((y, slope != 0))
+    _, slope = jax.jvp(function, (x,), (jnp.ones_like(x),))
+    return materialize((y, slope))
 
 
-def _activation_backward(function: Callable, is_gate: bool, slope: Array, g: Array) -> tuple:
-    return (jnp.where(slope, g, 0) if is_gate else slope * g,)
+def _activation_backward(
+    function: Elementwise, is_gate: bool, slope: Array, gradient: Array
+) -> tuple[Array]:
+    if is_gate:
+        return (jnp.where(slope, gradient, 0),)
+    return (slope * gradient,)
 
 
 activation.defvjp(_activation_forward, _activation_backward)
 
 
-def _standardize_forward(axes: Axes, eps: float, x: Array) -> tuple[Array, tuple[Array, Array]]:
-    x = barrier(x)
-    centred = barrier(x - barrier(x.mean(axes, keepdims=True)))
-    scale = barrier(jax.lax.rsqrt((centred * centred).mean(axes, keepdims=True) + eps))
-    return centred * scale, (centred, scale)
-
-
-def _standardize_backward(axes: Axes, eps: float, kept: tuple[Array, Array], g: Array) -> tuple:
-    (centred, scale), g = kept, barrier(g)
-    level = barrier(g.mean(axes, keepdims=True))
-    along = barrier((g * centred).mean(axes, keepdims=True) * scale * scale)
-    return (scale * (g - level - centred * along),)
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def standardize(axes: Axes, eps: float, x: Array) -> Array:
-    return _standardize_forward(axes, eps, x)[0]
+    """Return (x − mean) / √(variance + eps) over `axes`, as in LayerNorm and GroupNorm."""
+    y, _ = _standardize_forward(axes, eps, x)
+    return y
+
+
+def _standardize_forward(axes: Axes, eps: float, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    x = materialize(x)
+    mean = materialize(x.mean(axes, keepdims=True))
+    centred = materialize(x - mean)
+    variance = (centred * centred).mean(axes, keepdims=True)
+    inverse_std = materialize(lax.rsqrt(variance + eps))
+    return centred * inverse_std, (centred, inverse_std)
+
+
+def _standardize_backward(
+    axes: Axes, eps: float, saved: tuple[Array, Array], gradient: Array
+) -> tuple[Array]:
+    """With y the output, the input's gradient is (g − mean(g) − y·mean(g·y)) / σ."""
+    centred, inverse_std = saved
+    gradient = materialize(gradient)
+    mean_gradient = materialize(gradient.mean(axes, keepdims=True))
+    covariance = (gradient * centred).mean(axes, keepdims=True)
+    projection = materialize(covariance * inverse_std * inverse_std)
+    return (inverse_std * (gradient - mean_gradient - centred * projection),)
 
 
 standardize.defvjp(_standardize_forward, _standardize_backward)
@@ -59,14 +81,23 @@ standardize.defvjp(_standardize_forward, _standardize_backward)
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def softmax(axis: int, x: Array) -> Array:
-    x = barrier(x)
-    odds = barrier(jnp.exp(x - barrier(x.max(axis, keepdims=True))))
-    return barrier(odds * barrier(1 / odds.sum(axis, keepdims=True)))
+    """Compute `jax.nn.softmax`, and save only its result for the backward pass."""
+    x = materialize(x)
+    maximum = materialize(x.max(axis, keepdims=True))
+    exponentials = materialize(jnp.exp(x - maximum))
+    inverse_sum = materialize(1 / exponentials.sum(axis, keepdims=True))
+    return materialize(exponentials * inverse_sum)
 
 
-def _softmax_backward(axis: int, y: Array, g: Array) -> tuple:
-    g = barrier(g)
-    return (y * (g - barrier((g * y).sum(axis, keepdims=True))),)
+def _softmax_forward(axis: int, x: Array) -> tuple[Array, Array]:
+    y = softmax(axis, x)
+    return y, y
 
 
-softmax.defvjp(lambda axis, x: (softmax(axis, x),) * 2, _softmax_backward)
+def _softmax_backward(axis: int, y: Array, gradient: Array) -> tuple[Array]:
+    gradient = materialize(gradient)
+    weighted_mean = materialize((gradient * y).sum(axis, keepdims=True))
+    return (y * (gradient - weighted_mean),)
+
+
+softmax.defvjp(_softmax_forward, _softmax_backward)

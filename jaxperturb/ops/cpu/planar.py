@@ -1,8 +1,8 @@
-"""CPU kernels for narrow layers, on (C, H, W, N) arrays.
+"""Kernels for layers with few channels, on arrays in the *planar* layout (C, H, W, N).
 
-A few channels fill no vector register, so the images take their place as the innermost axis.
-Pools and activations need no form of their own: to them the channels are the batch. Everything
-here has weight gradients too.
+A few channels do not fill a vector register, so the images take their place as the innermost axis.
+Pools and activations need no planar form: they treat the channels as the batch, and the images as
+channels. Every kernel here has weight gradients too.
 """
 
 from collections.abc import Callable
@@ -10,87 +10,116 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import optimization_barrier as barrier
 
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.windows import Pair, Window, gather_taps, pad, scatter_taps
 
-Kernel = Callable[..., Array]
+# A linear function of an array, given a window and the (rows, columns) that it slides over.
+_WindowedMap = Callable[[Window, Pair, Array], Array]
+# The float32 values in one AVX2 register.
+_REGISTER_WIDTH = 8
 
 
 def swap(x: Array) -> Array:
-    """Between batch-first and planar."""
-    return barrier(x.swapaxes(0, -1))
+    """Swap the first and the last axis, which converts to the planar layout and back."""
+    return materialize(x.swapaxes(0, -1))
 
 
 def _unfold(window: Window, size: Pair, x: Array) -> Array:
-    """(C, *size, N) to (taps·C, h, w, N)."""
-    return barrier(jnp.concatenate(gather_taps(x, window)))
+    """Concatenate the window's taps as channels (im2col): (C, *size, N) to (taps·C, h, w, N)."""
+    return materialize(jnp.concatenate(gather_taps(x, window)))
 
 
 def _fold(window: Window, size: Pair, taps: Array) -> Array:
-    """The transpose of `_unfold`."""
-    count = len(taps) // (window.size[0] * window.size[1])
-    return barrier(
-        scatter_taps(lambda tap, view: view[tap * count : (tap + 1) * count], [taps], window, size)
-    )
+    """Apply the transpose of `_unfold`: (taps·C, h, w, N) to (C, *size, N)."""
+    channels = len(taps) // window.tap_count
+
+    def contribution(tap: int, view: Array) -> Array:
+        return view[tap * channels : (tap + 1) * channels]
+
+    return materialize(scatter_taps(contribution, [taps], window, size))
 
 
-def _linear_pair(function: Kernel, transpose: Kernel) -> Kernel:
-    result = jax.custom_vjp(function, nondiff_argnums=(0, 1))
-    result.defvjp(
+def _with_transpose(function: _WindowedMap, transpose: _WindowedMap) -> _WindowedMap:
+    """Return the linear `function` with a custom VJP that calls `transpose`."""
+    differentiable = jax.custom_vjp(function, nondiff_argnums=(0, 1))
+    differentiable.defvjp(
         lambda window, size, x: (function(window, size, x), None),
         lambda window, size, _, gradient: (transpose(window, size, gradient),),
     )
-    return result
+    return differentiable
 
 
-unfold, fold = _linear_pair(_unfold, _fold), _linear_pair(_fold, _unfold)
+unfold = _with_transpose(_unfold, _fold)
+fold = _with_transpose(_fold, _unfold)
 
 
-def unfold_in_two(window: Window, x: Array) -> Array:
-    """`unfold`, along columns and then along rows. XLA fuses only a few slices into one copy."""
+def unfold_in_two_steps(window: Window, x: Array) -> Array:
+    """Compute `unfold` for an undilated window, first horizontally and then vertically.
+
+    That is faster than one step, since XLA fuses only a few slices into one copy.
+    """
     x = pad(x, window.padding)
-    (height, width), (down, across) = window.size, window.stride
-    for part in Window((1, width), (1, across)), Window((height, 1), (down, 1)):
-        x = unfold(part, x.shape[1:3], x)
+    horizontal = Window((1, window.size[1]), (1, window.stride[1]))
+    vertical = Window((window.size[0], 1), (window.stride[0], 1))
+    for step in (horizontal, vertical):
+        x = unfold(step, (x.shape[1], x.shape[2]), x)
     return x
 
 
 @jax.custom_vjp
-def mix(matrix: Array, x: Array) -> Array:
-    """(K, C) times (C, ...)."""
-    # Without the barrier XLA folds a transpose into the product, which then takes a slow path.
-    return barrier(barrier(matrix) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+def matmul(matrix: Array, x: Array) -> Array:
+    """Multiply a (K, C) matrix with (C, ...), which gives (K, ...)."""
+    # Otherwise XLA folds a transpose into the matrix product, which then takes a slow path.
+    y = materialize(materialize(matrix) @ x.reshape(len(x), -1))
+    return y.reshape(-1, *x.shape[1:])
 
 
-def _mix_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    (matrix, x), gradient = kept, barrier(gradient)
-    rows, columns = gradient.reshape(len(gradient), -1), x.reshape(len(x), -1)
-    # A product is fastest where its right operand fills whole registers.
-    by_weight = barrier(rows @ columns.T) if len(rows) % 8 else barrier(columns @ rows.T).T
-    return by_weight, mix(matrix.T, gradient)
+def _matmul_forward(matrix: Array, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    return matmul(matrix, x), (matrix, x)
 
 
-mix.defvjp(lambda matrix, x: (mix(matrix, x), (matrix, x)), _mix_backward)
+def _matmul_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    matrix, x = saved
+    gradient = materialize(gradient)
+    flat_gradient = gradient.reshape(len(gradient), -1)
+    flat_x = x.reshape(len(x), -1)
+    # A matrix product is fastest where the rows of its right operand fill whole registers.
+    if len(gradient) % _REGISTER_WIDTH == 0:
+        matrix_gradient = materialize(flat_x @ flat_gradient.T).T
+    else:
+        matrix_gradient = materialize(flat_gradient @ flat_x.T)
+    return matrix_gradient, matmul(matrix.T, gradient)
+
+
+matmul.defvjp(_matmul_forward, _matmul_backward)
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 1))
+    """Add a (K,) bias, if there is one, to (K, ...)."""
+    if bias is None:
+        return y
+    return y + bias.reshape((-1,) + (1,) * (y.ndim - 1))
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    return add_bias(mix(weight.T, x), bias)
+    """Apply a linear layer with (C, K) weights: (C, N) to (K, N)."""
+    return add_bias(matmul(weight.T, x), bias)
 
 
 def conv(x: Array, weight: Array, bias: Array | None = None, *, window: Window) -> Array:
-    """At stride 1: rows of taps go into one product, whose columns of taps are then added up.
+    """Convolve with (kh, kw, C, K) weights, without stride or dilation.
 
-    That copies each value kh + kw times, where laying out all taps would copy it kh·kw times.
+    Only the window's rows are unfolded. One matrix product then gives a partial result for each
+    of the window's columns, and these are shifted and added up. That copies each value kh + kw
+    times, where unfolding all taps would copy it kh·kw times.
     """
-    height, width, inputs, outputs = weight.shape
-    size = window.output_size(x.shape[1:3])
+    height, width, in_channels, out_channels = weight.shape
+    output_size = window.output_size(x.shape[1:3])
     x = pad(x, window.padding)
-    rows = unfold(Window((height, 1)), x.shape[1:3], x)
-    matrix = weight[:, ::-1].transpose(1, 3, 0, 2).reshape(width * outputs, height * inputs)
-    columns = Window((1, width), padding=((0, 0), (width - 1, width - 1)))
-    return add_bias(fold(columns, size, mix(matrix, rows)), bias)
+    rows = unfold(Window((height, 1)), (x.shape[1], x.shape[2]), x)
+    # `fold` shifts in the opposite direction to a convolution, so the columns are reversed.
+    by_column = weight[:, ::-1].transpose(1, 3, 0, 2)
+    matrix = by_column.reshape(width * out_channels, height * in_channels)
+    column_window = Window((1, width), padding=((0, 0), (width - 1, width - 1)))
+    return add_bias(fold(column_window, output_size, matmul(matrix, rows)), bias)

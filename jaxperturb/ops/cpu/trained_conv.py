@@ -1,4 +1,4 @@
-"""CPU convolutions and products whose weights change, and so have weight gradients."""
+"""Convolutions and matrix products whose weights are being trained, and so have gradients."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,87 +10,120 @@ from jax import Array, lax
 
 from jaxperturb.ops.cpu import planar, winograd
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, choose_plan
+from jaxperturb.ops.cpu.fusion import materialize
+from jaxperturb.ops.cpu.kernel_choice import Workload
 from jaxperturb.ops.cpu.kernels import Product, Winograd
 from jaxperturb.ops.windows import Window
+from jaxperturb.types import AnyArray
 
-# A batch goes through a layer in groups of about this many values, which stay in the caches.
-_GROUP_VALUES = 2**17
-
-
-def _groups(x: Array, y_shape: tuple[int, ...], weight: Array) -> int:
-    """Into how many equal groups to cut the batch. Each group reads all the weights again."""
-    values = max(x.size, prod(y_shape))
-    wanted = values // max(_GROUP_VALUES, weight.size)
-    return max(n for n in range(1, max(1, min(wanted, len(x))) + 1) if len(x) % n == 0)
+# A batch goes through a layer in micro-batches of about this many values, which fit the caches.
+_MICRO_BATCH_VALUES = 2**17
 
 
-def _cut(x: Array, groups: int) -> Array:
-    return x.reshape(groups, -1, *x.shape[1:])
+def _plan(window: Window, x: Array, weight: Array) -> ConvPlan:
+    workload = Workload(long_job=True, images=len(x))
+    return choose_plan(weight.shape, window, 1, (x.shape[1], x.shape[2]), workload)
 
 
-def _in_groups(kernel: Callable, x: Array, weight: Array, groups: int) -> Array:
-    weight = lax.optimization_barrier(weight)
-    if groups == 1:
-        return kernel(x, weight)
-    y = lax.map(lambda part: kernel(part, weight), _cut(x, groups))
+def _count_micro_batches(window: Window, x: Array, weight: Array) -> int:
+    """Return into how many equal micro-batches to split the batch."""
+    batch = len(x)
+    output_values = batch * prod(window.output_size(x.shape[1:3])) * weight.shape[3]
+    # Each micro-batch reads all the weights again, so it should not be smaller than they are.
+    ideal_count = max(x.size, output_values) // max(_MICRO_BATCH_VALUES, weight.size)
+    divisors = [count for count in range(1, min(ideal_count, batch) + 1) if batch % count == 0]
+    return max(divisors, default=1)
+
+
+def _split(x: Array, micro_batches: int) -> Array:
+    return x.reshape(micro_batches, -1, *x.shape[1:])
+
+
+def _run_in_micro_batches(
+    kernel: Callable[[Array, Array], Array], x: Array, weight: AnyArray, micro_batches: int
+) -> Array:
+    stored_weight = materialize(jnp.asarray(weight))
+    if micro_batches == 1:
+        return kernel(x, stored_weight)
+    y = lax.map(lambda images: kernel(images, stored_weight), _split(x, micro_batches))
     return y.reshape(-1, *y.shape[2:])
 
 
-def _weight_gradient(plan: ConvPlan, x: Array, gradient: Array, groups: int) -> Array:
-    window, by_tiles = plan.forward.window, isinstance(plan.forward, Winograd)
+def _sum_over_micro_batches(
+    term: Callable[[Array, Array], Array], x: Array, gradient: Array, micro_batches: int
+) -> Array:
+    """Add up `term(x, gradient)` over the micro-batches."""
+    if micro_batches == 1:
+        return term(x, gradient)
+    inputs, gradients = _split(x, micro_batches), _split(gradient, micro_batches)
+    zeros = jnp.zeros_like(jax.eval_shape(term, inputs[0], gradients[0]))
+    total, _ = lax.scan(lambda total, pair: (total + term(*pair), None), zeros, (inputs, gradients))
+    return total
 
-    def part(x: Array, gradient: Array) -> Array:
-        if by_tiles:
-            tiles = lax.optimization_barrier(winograd.to_tiles(x, window).swapaxes(1, 2))
-            return tiles @ winograd.gradient_tiles(gradient, window)
-        # Taps of the planar input are already the product's left operand, with no transpose.
-        taps = planar.unfold_in_two(window, planar.swap(x))
-        rows = lax.optimization_barrier(gradient.transpose(1, 2, 0, 3))
+
+def _weight_gradient(plan: ConvPlan, x: Array, gradient: Array, micro_batches: int) -> Array:
+    """Return the (kh, kw, C, K) gradient of the weights, given that of the output."""
+    window = plan.forward.window
+
+    def from_tiles(x: Array, gradient: Array) -> Array:
+        tiles = materialize(winograd.to_tiles(x, window).swapaxes(1, 2))
+        return tiles @ winograd.gradient_tiles(gradient, window)
+
+    def from_taps(x: Array, gradient: Array) -> Array:
+        # In the planar layout, the taps are the left operand as they are, with no transpose.
+        taps = planar.unfold_in_two_steps(window, planar.swap(x))
+        rows = materialize(gradient.transpose(1, 2, 0, 3))
         return taps.reshape(len(taps), -1) @ rows.reshape(-1, rows.shape[3])
 
-    parts = _cut(x, groups), _cut(gradient, groups)
-    if groups == 1:
-        total = part(x, gradient)
+    if isinstance(plan.forward, Winograd):
+        transformed = _sum_over_micro_batches(from_tiles, x, gradient, micro_batches)
+        flat = winograd.weight_gradient(materialize(transformed), window.size[0])
     else:
-        zeros = jnp.zeros_like(jax.eval_shape(part, parts[0][0], parts[1][0]))
-        total, _ = lax.scan(lambda total, pair: (total + part(*pair), None), zeros, parts)
-    if by_tiles:
-        total = winograd.weight_gradient(lax.optimization_barrier(total), window.size[0])
-    return total.reshape(*window.size, x.shape[3], -1)
-
-
-def _plan(window: Window, x: Array, weight: Array) -> tuple[ConvPlan, int]:
-    size = x.shape[1], x.shape[2]
-    plan = choose_plan(weight.shape, window, 1, size, long_job=True, images=len(x))
-    return plan, _groups(x, (len(x), *window.output_size(size), weight.shape[3]), weight)
+        flat = _sum_over_micro_batches(from_taps, x, gradient, micro_batches)
+    return flat.reshape(*window.size, x.shape[3], -1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def trained_conv(window: Window, x: Array, weight: Array) -> Array:
-    plan, groups = _plan(window, x, weight)
-    # XLA's own convolution has no large values in between to keep in the caches.
-    groups = groups if isinstance(plan.forward, Product) else 1
-    return _in_groups(plan.forward, x, plan.forward.prepare(weight), groups)
+    """Compute `conv` for one group and no dilation. Both `x` and `weight` have gradients."""
+    kernel = _plan(window, x, weight).forward
+    # XLA's own convolution has no large intermediate arrays that would have to fit the caches.
+    micro_batches = _count_micro_batches(window, x, weight) if isinstance(kernel, Product) else 1
+    return _run_in_micro_batches(kernel, x, kernel.prepare(weight), micro_batches)
 
 
-def _backward(window: Window, kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    (x, weight), (plan, groups) = kept, _plan(window, *kept)
-    by_input = _in_groups(plan.backward, gradient, plan.backward.prepare(weight), groups)
-    return by_input, _weight_gradient(plan, x, gradient, groups)
+def _conv_forward(window: Window, x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return trained_conv(window, x, weight), (x, weight)
 
 
-trained_conv.defvjp(lambda window, x, w: (trained_conv(window, x, w), (x, w)), _backward)
+def _conv_backward(
+    window: Window, saved: tuple[Array, Array], gradient: Array
+) -> tuple[Array, Array]:
+    x, weight = saved
+    plan = _plan(window, x, weight)
+    micro_batches = _count_micro_batches(window, x, weight)
+    backward_weight = plan.backward.prepare(weight)
+    input_gradient = _run_in_micro_batches(plan.backward, gradient, backward_weight, micro_batches)
+    return input_gradient, _weight_gradient(plan, x, gradient, micro_batches)
+
+
+trained_conv.defvjp(_conv_forward, _conv_backward)
 
 
 @jax.custom_vjp
-def trained_product(x: Array, weight: Array) -> Array:
-    """x @ weight, whose backward pass transposes the batch and never the weights."""
+def trained_matmul(x: Array, weight: Array) -> Array:
+    """Compute `x @ weight`, with a backward pass that transposes the batch and not the weights."""
     return x @ weight
 
 
-def _product_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    x, weight = kept
-    return planar.mix(weight, planar.swap(gradient)).T, planar.swap(x) @ gradient
+def _matmul_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return x @ weight, (x, weight)
 
 
-trained_product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_backward)
+def _matmul_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    input_gradient = planar.matmul(weight, planar.swap(gradient)).T
+    return input_gradient, planar.swap(x) @ gradient
+
+
+trained_matmul.defvjp(_matmul_forward, _matmul_backward)
