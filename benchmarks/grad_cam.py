@@ -12,7 +12,7 @@ from benchmarks.case import OURS, Case, require_close
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
 from torch_bridge import reference
-from torch_bridge.validation.explanations import default_cam_layer
+from torch_bridge.validation.cam_layer import default_cam_layer
 
 
 def _layer_options(workload: Workload, module: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jaxperturb.runtime.devices import default_device
 from torch_bridge.conversion.modules import Scores
 from torch_bridge.loading.datasets import load_dataset
 from torch_bridge.loading.random_weights import randomize
-from torch_bridge.loading.zoo import Source
+from torch_bridge.loading.source import Source
 from torch_bridge.reference import Normalized
 
 

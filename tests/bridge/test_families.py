@@ -48,16 +48,18 @@ STAGES_AND_BLOCKS_KEPT = {
 SLOW = ("densenet121", "efficientnet_v2_s", "googlenet", "inception_v3", "maxvit_t")
 
 
-@pytest.mark.parametrize(
-    ("name", "shape", "layer"),
-    [pytest.param(*f, marks=[pytest.mark.slow] * f[0].endswith(SLOW)) for f in FAMILIES],
-)
+def marked(name, shape, layer):
+    return pytest.param(name, shape, layer, marks=pytest.mark.slow if name.endswith(SLOW) else ())
+
+
+@pytest.mark.parametrize(("name", "shape", "layer"), [marked(*family) for family in FAMILIES])
 def test_family(name, shape, layer):
     source = tb.load_source(name, pretrained=False, input_shape=shape, classes=7)
-    stages, kept = STAGES_AND_BLOCKS_KEPT.get(name, ("no stage", 0))
-    for path, stage in list(source.module.named_modules()):
-        if re.fullmatch(stages, path):
-            del stage[kept:]
+    if name in STAGES_AND_BLOCKS_KEPT:
+        stages, kept = STAGES_AND_BLOCKS_KEPT[name]
+        for path, stage in list(source.module.named_modules()):
+            if re.fullmatch(stages, path):
+                del stage[kept:]
     randomize(source)
     model = source.classifier()
     parity = tb.compare(source.module, model)

@@ -1,5 +1,8 @@
+"""`load` and `load_source`, on every form of name and file that they take."""
+
 import argparse
 import copy
+import inspect
 import os
 import re
 
@@ -61,6 +64,8 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path, change, classes,
 
 
 class MakesAFolder:
+    """Unpickling it creates a folder, which shows that the file's code has run."""
+
     def __init__(self, path):
         self.path = str(path)
 
@@ -79,17 +84,19 @@ def test_a_file_runs_no_code_unless_trusted(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("kind", ["export", "export with any batch", "pickle"])
-def test_files_that_hold_a_network(module, images, tmp_path, kind):
-    module, x, path = copy.deepcopy(module), channels_first(images), tmp_path / "m.pt2"
-    if kind == "pickle":
+@pytest.mark.parametrize("form", ["export", "export with any batch", "pickle"])
+def test_files_that_hold_a_network(module, images, tmp_path, form):
+    module = copy.deepcopy(module)
+    x = channels_first(images)
+    path = tmp_path / "m.pt2"
+    if form == "pickle":
         torch.save(module, path)
     else:
-        batch = [{0: torch.export.Dim("batch")}] if "any" in kind else None
+        batch = [{0: torch.export.Dim("batch")}] if "any" in form else None
         torch.export.save(torch.export.export(module, (x,), dynamic_shapes=batch), path)
     with pytest.raises(ValueError, match="trust_code"):
         tb.load(path)
-    model = tb.load(path, trust_code=True, input_shape=(20, 24) if kind == "pickle" else None)
+    model = tb.load(path, trust_code=True, input_shape=(20, 24) if form == "pickle" else None)
     assert_close(model(images), module(x))
     assert "2" in [layer.name for layer in model.layers()]
 
@@ -97,6 +104,17 @@ def test_files_that_hold_a_network(module, images, tmp_path, kind):
 def test_a_function_that_builds_the_network(module, images):
     model = tb.load("tests.helpers:tiny_module", input_shape=(20, 24), mean=0.5, std=2)
     assert_close(model(images), module((channels_first(images) - 0.5) / 2))
+
+
+def test_load_takes_every_argument_of_load_source():
+    assert inspect.signature(tb.load).parameters == inspect.signature(tb.load_source).parameters
+
+
+@pytest.mark.parametrize("option", [{"mean": 0}, {"pretrained": False}])
+def test_a_saved_model_refuses_what_only_a_conversion_can_change(model, tmp_path, option):
+    jp.save_model(model, tmp_path / "m.safetensors")
+    with pytest.raises(ValueError, match=f"{next(iter(option))} cannot change"):
+        tb.load(tmp_path / "m.safetensors", **option)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +143,8 @@ def test_weights_alone_say_how_to_name_the_network(trained, tmp_path):
 
 def test_torchvision_names_use_its_weights_and_preprocessing(monkeypatch):
     weights = torchvision.models.ResNet50_Weights.IMAGENET1K_V2
-    state, asked = torchvision.models.resnet50().state_dict(), []
+    state = torchvision.models.resnet50().state_dict()
+    asked = []
 
     def download(url, **options):
         asked.append(url)
@@ -183,11 +202,15 @@ def test_the_weights_are_found_beside_other_things(trained, tmp_path, content, k
     torch.save(content(trained), tmp_path / "w.pt")
     source = tb.load_source("test_resnet", weights=tmp_path / "w.pt", weights_key=key, classes=3)
     torch.testing.assert_close(source.module.state_dict(), scaled(trained, factor))
-    assert len(source.notes) == bool(note) and all(re.search(note, own) for own in source.notes)
+    if note is None:
+        assert not source.notes
+    else:
+        (only_note,) = source.notes
+        assert re.search(note, only_note)
 
 
 @pytest.mark.parametrize(
-    ("content", "kind"),
+    ("content", "message"),
     [
         (b"\xef\xbb\xbf\n<?xml version='1.0'?><Error>AccessDenied</Error>", "a web page"),
         (b'{"error": "quota exceeded"}', "JSON"),
@@ -197,9 +220,9 @@ def test_the_weights_are_found_beside_other_things(trained, tmp_path, content, k
     ],
 )
 @pytest.mark.parametrize("name", ["w.pth", "w.safetensors"])
-def test_a_failed_download_is_named_without_advice_to_trust_it(tmp_path, name, content, kind):
+def test_a_failed_download_is_named_without_advice_to_trust_it(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=kind) as caught:
+    with pytest.raises(ValueError, match=message) as caught:
         tb.load(tmp_path / name)
     assert "trust" not in str(caught.value).replace(str(tmp_path), "")
 

@@ -1,3 +1,5 @@
+"""Published ResNets, converted, give what they give in PyTorch on real photographs."""
+
 import copy
 import json
 
@@ -32,9 +34,9 @@ def test_top1_from_the_files_is_timms(pretrained, shared, photographs):
 def test_logits_and_gradients_are_as_good_as_torchs(pretrained, photographs):
     _, module, model = pretrained
     pixels = jp.load_images(photographs[:4], model)
-    single = Normalized(module, model.mean, model.std)
-    logits, direction, gradient = torch_pass(single, pixels)
-    _, _, exact = torch_pass(copy.deepcopy(single).double(), pixels.astype(np.float64))
+    in_float32 = Normalized(module, model.mean, model.std)
+    logits, direction, gradient = torch_pass(in_float32, pixels)
+    _, _, exact = torch_pass(copy.deepcopy(in_float32).double(), pixels.astype(np.float64))
     for form in (model, model.frozen()):
         as_for_users = {"xla_backend_optimization_level": 3}  # rounding is the subject here
         program = jax_pass.lower(form, pixels, direction).compile(as_for_users)
@@ -48,9 +50,8 @@ def test_preprocessing_is_timms_to_the_bit(resnet18, resnet18_source, photograph
     config = timm.data.resolve_data_config(model=resnet18_source.module)
     transform = timm.data.create_transform(**config, normalize=False)
     expected = torch.stack([transform(Image.open(p).convert("RGB")) for p in photographs[:40]])
-    assert (jp.load_images(photographs[:40], resnet18) * 255).round().tolist() == channels_last(
-        expected
-    ).tolist()
+    levels = (jp.load_images(photographs[:40], resnet18) * 255).round()
+    assert levels.tolist() == channels_last(expected).tolist()
 
 
 def test_class_names_are_imagenets(resnet18):

@@ -5,44 +5,51 @@ import sys
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import nn
 
 from torch_bridge.loading.checkpoints import archive_holds, is_torchscript, read_checkpoint
 from torch_bridge.loading.gabor_checkpoints import holds_network, network_source
-from torch_bridge.loading.zoo import Request, Source
+from torch_bridge.loading.source import Request, Source
 
-_USUAL_SHAPE = (224, 224, 3)
+# A module does not say what it takes, so without an `input_shape` it gets ImageNet's.
+_DEFAULT_SHAPE = (224, 224, 3)
 
 
-def _from_python_file(path: Path, name: str) -> Any:
-    """The file can import those beside it, as a script can. Its `__main__` part is not run."""
+def _import_file(path: Path) -> ModuleType:
+    """Import a Python file, which may import those beside it. Its `__main__` part is not run."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    spec: Any = spec_from_file_location(f"jaxperturb_model_{path.stem}", path)
-    script = sys.modules[spec.name] = module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.absolute().parent))
+    spec = spec_from_file_location(f"jaxperturb_model_{path.stem}", path)
+    assert spec is not None and spec.loader is not None  # true of any name that ends in .py
+    script = module_from_spec(spec)
+    sys.modules[spec.name] = script
+    folder = str(path.absolute().parent)
+    sys.path.insert(0, folder)
     try:
         spec.loader.exec_module(script)
     finally:
         sys.path.remove(folder)
-    return attrgetter(name)(script)
+    return script
 
 
 def from_function(request: Request) -> Source:
-    """From package.module:name or file.py:name: a module, its class, or a function for it."""
-    where, _, name = request.name.rpartition(":")
+    """Load package.module:name or file.py:name.
+
+    The name is that of an `nn.Module`, or of a class or function that builds one without arguments.
+    """
+    location, _, attribute = request.name.rpartition(":")
     try:
-        is_file = where.endswith(".py")
-        build = (
-            _from_python_file(Path(where), name) if is_file else pkgutil.resolve_name(request.name)
-        )
+        if location.endswith(".py"):
+            named = attrgetter(attribute)(_import_file(Path(location)))
+        else:
+            named = pkgutil.resolve_name(request.name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"Cannot import {request.name}: {error}") from error
     try:
-        module = build if isinstance(build, nn.Module) else build()
+        module = named if isinstance(named, nn.Module) else named()
     except TypeError as error:
         raise ValueError(
             f"Cannot call {request.name} without arguments ({error}). Name a function that builds "
@@ -50,10 +57,11 @@ def from_function(request: Request) -> Source:
         ) from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"{request.name} gives {type(module).__name__}, not a torch.nn.Module.")
-    return Source(module, request.input_shape(_USUAL_SHAPE))
+    return Source(module, request.input_shape(_DEFAULT_SHAPE))
 
 
 def _from_export(path: Path, request: Request) -> Source:
+    """Load a file from `torch.export.save`. Its example input gives the default input shape."""
     if not request.trust_code:
         raise ValueError(
             f"{path} is a torch.export file, and opening one can run code. If you trust it, pass "
@@ -61,12 +69,13 @@ def _from_export(path: Path, request: Request) -> Source:
         )
     with path.open("rb") as file:
         program = torch.export.load(file)
-    inputs = [n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs]
+    input_names = program.graph_signature.user_inputs
+    inputs = [node for node in program.graph.nodes if node.name in input_names]
     if len(inputs) != 1 or inputs[0].meta["val"].ndim != 4:
         raise ValueError(f"{path} must take one (N, C, H, W) tensor.")
     example = program.example_inputs[0][0] if program.example_inputs else inputs[0].meta["val"]
     _, channels, height, width = map(int, example.shape)
-    # Unflattened, it has its modules' names again.
+    # Unflattening restores the submodules, whose names become the names of the layers.
     module = torch.export.unflatten(program)
     # Many graphs that were exported for a larger batch can take one image too.
     module.check_input_constraints = False
@@ -74,6 +83,7 @@ def _from_export(path: Path, request: Request) -> Source:
 
 
 def from_file(request: Request) -> Source:
+    """Load a `torch.export` file, a pickled module, or a checkpoint of a Gabor network."""
     path = Path(request.name)
     if archive_holds(path, "/archive_format", "serialized_exported_program.json"):
         return _from_export(path, request)
@@ -81,12 +91,12 @@ def from_file(request: Request) -> Source:
         raise ValueError(
             f"{path} is TorchScript, which cannot be traced. Save it with torch.export."
         )
-    module = read_checkpoint(path, trust_code=request.trust_code)
-    if holds_network(module):
-        return network_source(module, request)
-    if not isinstance(module, nn.Module):
+    content = read_checkpoint(path, trust_code=request.trust_code)
+    if holds_network(content):
+        return network_source(content, request)
+    if not isinstance(content, nn.Module):
         raise ValueError(
             f"{path} holds weights, but no network. Name the network as the model, and pass this "
             "file with weights= (--weights)."
         )
-    return Source(module, request.input_shape(_USUAL_SHAPE))
+    return Source(content, request.input_shape(_DEFAULT_SHAPE))
