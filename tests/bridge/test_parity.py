@@ -1,4 +1,7 @@
+"""`compare` passes a true conversion, and finds and locates a fault that is put in."""
+
 import copy
+import re
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +32,8 @@ def network():
 
 
 @pytest.fixture
-def tables():
-    """Lets a test change the lowerings and operators, and puts them back."""
+def restored_tables():
+    """Let a test change the lowerings and operators, and restore them afterwards."""
     saved = dict(LOWERINGS), dict(OPERATORS)
     jax.clear_caches()
     yield
@@ -47,23 +50,27 @@ def test_a_true_conversion_passes_and_the_module_is_untouched(network):
     assert parity.first_departure is None
     assert [check.name for check in parity.layers][:5] == ["0.0", "0.1", "0.2", "0", "1.0"]
     assert "frozen input gradient" in str(parity)
+    assert re.fullmatch(
+        r"Parity\(all 7 checks passed; errors: logits \S+, input gradient \S+\)", repr(parity)
+    )
     assert network.training
     assert all(parameter.grad is None for parameter in network.parameters())
     torch.testing.assert_close(network.state_dict(), before)
 
 
-def test_a_fault_in_a_lowerings_value_is_located(network, tables):
+def test_a_fault_in_a_lowerings_value_is_located(network, restored_tables):
     tb.register_lowering(torch.ops.aten.tanh)(lambda x: jnp.tanh(1.001 * x))
     parity = tb.compare(network, tb.convert(network, SHAPE))
     assert not parity
     assert parity.first_departure == "1.1"
     assert "MISMATCH" in str(parity)
+    assert re.fullmatch(r"Parity\(\d of 7 checks failed: .+; first_departure='1.1'\)", repr(parity))
 
 
 @pytest.mark.parametrize(
-    ("op", "place"), [("tanh", "1.1"), ("batch_norm", "0.1"), ("linear", "2.1")]
+    ("op", "layer"), [("tanh", "1.1"), ("batch_norm", "0.1"), ("linear", "2.1")]
 )
-def test_a_fault_in_only_a_gradient_is_located(network, tables, op, place):
+def test_a_fault_in_only_a_gradient_is_located(network, restored_tables, op, layer):
     right = OPERATORS[op]
     OPERATORS[op] = lambda x, *rest, **settings: right(
         x + 0.05 * (x - lax.stop_gradient(x)), *rest, **settings
@@ -71,10 +78,10 @@ def test_a_fault_in_only_a_gradient_is_located(network, tables, op, place):
     parity = tb.compare(network, tb.convert(network, SHAPE))
     assert parity["logits"].ok
     assert not parity["input gradient"].ok
-    assert parity.first_departure == place
+    assert parity.first_departure == layer
 
 
-def test_a_fault_in_only_the_frozen_form_is_located(network, tables, monkeypatch):
+def test_a_fault_in_only_the_frozen_form_is_located(network, restored_tables, monkeypatch):
     monkeypatch.setattr(
         kernels.Depthwise, "prepare", lambda self, w: w[::-1].reshape(-1, 1, 1, 1, 8)
     )
@@ -112,7 +119,7 @@ def test_a_port_by_hand_can_be_compared():
     )
 
 
-def test_users_can_register_lowerings(tables, tmp_path):
+def test_users_can_register_lowerings(restored_tables, tmp_path):
     def function(x):
         values, _ = x.sort(-1, descending=True)
         return torch.cumsum(values, 1) + torch.atan2(x, torch.tensor([[[2.0]], [[3.0]], [[4.0]]]))
@@ -136,7 +143,7 @@ def test_users_can_register_lowerings(tables, tmp_path):
         tb.convert(Probe(function), SHAPE)
 
 
-def test_a_users_own_torch_operator_can_be_lowered(tables):
+def test_a_users_own_torch_operator_can_be_lowered(restored_tables):
     @torch.library.custom_op("tests::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:
         return 3 * x
@@ -148,7 +155,7 @@ def test_a_users_own_torch_operator_can_be_lowered(tables):
 
 
 class Misreported(nn.Module):
-    """The same logits, with the gradient scaled."""
+    """Has the same logits as `module`, but a gradient that is `factor` times too large."""
 
     def __init__(self, module, factor):
         super().__init__()
@@ -158,14 +165,14 @@ class Misreported(nn.Module):
         return self.module(x.detach() + self.factor * (x - x.detach()))
 
 
-@pytest.mark.parametrize("kind", ["cifar", "photographs"])
-def test_a_gradient_that_is_5_percent_off_fails_on_real_images(shared, photographs, kind):
+@pytest.mark.parametrize("dataset", ["cifar", "photographs"])
+def test_a_gradient_that_is_5_percent_off_fails_on_real_images(shared, photographs, dataset):
     source = tb.load_source("torchvision:vgg11", pretrained=False, input_shape=(32, 32), classes=4)
     source.module.avgpool, source.module.classifier = nn.Identity(), nn.Linear(512, 4)
     randomize(source)
     model = source.classifier()
     cifar = np.load(shared / "data/cifar10_subset.npz")["x_test"][:6]
-    images = cifar if kind == "cifar" else jp.load_images(photographs[:6], model)
+    images = cifar if dataset == "cifar" else jp.load_images(photographs[:6], model)
     assert tb.compare(source.module, model, images)
     for factor in (0.95, 1.05):
         parity = tb.compare(Misreported(source.module, factor), model, images)
@@ -178,7 +185,9 @@ def test_where_rounding_decides_the_gradient_there_is_no_verdict():
 
     ours = jp.Classifier(lambda x: 2 * chaotic(x * 1.0000001, jnp.sin), input_shape=SHAPE)
     parity = tb.compare(Probe(lambda x: chaotic(x, torch.sin)), ours)
-    assert not parity and parity.is_undecided and "No verdict" in str(parity)
+    assert not parity and parity.is_undecided
+    assert "No verdict" in str(parity)
+    assert "is_undecided=True" in repr(parity)
 
 
 def test_a_wrong_gradient_is_found_where_two_layers_are_views_of_one_value():

@@ -1,7 +1,8 @@
-"""Every method in short, plain PyTorch: the oracle and the speed baseline.
+"""Every method again in plain PyTorch, as the tests' oracle and as the speed baseline.
 
 It shares no maths with the JAX side, or it could not catch a mistake there. Images are
-(N, C, H, W) in [0, 1], and `model` maps them to logits.
+(N, C, H, W) in [0, 1], and `model` maps them to logits. Settings mean what they do in the
+function of the same name in `jaxperturb`.
 """
 
 from torch_bridge.reference.attacks import AttackResult, apgd, fool, pgd

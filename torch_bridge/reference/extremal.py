@@ -1,39 +1,57 @@
-"""Extremal perturbations. The defaults are the published settings."""
+"""Extremal perturbations (Fong, Patrick and Vedaldi, 2019), with the published defaults.
+
+A mask's parameters are cells on a lattice, `spacing` pixels apart. Each pixel of the mask is a
+smooth maximum over the nearby cells. The mask has a margin around the image.
+"""
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_bridge.reference.common import Model, gaussian_blur
 
-def _blurred(images: Tensor, sigma: float) -> Tensor:
-    if sigma == 0:
-        return images
-    radius = math.ceil(4 * sigma)
-    taps = torch.arange(-radius, radius + 1).to(images).square().div(-2 * sigma**2).softmax(0)
-    planes = functional.conv2d(
-        images.flatten(0, 1)[:, None], taps.view(1, 1, -1, 1), padding="same"
-    )
-    return functional.conv2d(planes, taps.view(1, 1, 1, -1), padding="same").view(images.shape)
+# The blur pyramid runs from the most blurred image at level 0 to the sharp one at this level.
+_SHARP_LEVEL = 7
+# The inverse temperature of the smooth maximum.
+_SHARPNESS = 20
+
+
+class ExtremalResult(NamedTuple):
+    """The (N, H, W) masks, the (N, steps) losses, and the last gradient of the cells."""
+
+    region: Tensor
+    loss: Tensor
+    gradient: Tensor
+
+
+def _blur_pyramid(images: Tensor, blur_sigma: float) -> Tensor:
+    """Return (N, levels, C, H, W) copies of the images, blurred less and less."""
+    sigmas = [blur_sigma * (1 - level / _SHARP_LEVEL) for level in range(_SHARP_LEVEL + 1)]
+    levels = [gaussian_blur(images, sigma, math.ceil(4 * sigma), "zeros") for sigma in sigmas]
+    return torch.stack(levels, 1)
 
 
 def _neighbours(count: int, spacing: int, sigma: float, wraps: bool) -> tuple[Tensor, Tensor]:
-    """For each line of the mask and its margin: the nearby parameters, and the gaps to them.
+    """For each position along one axis of the mask, find the nearby cells among `count`.
 
-    An index of `count` stands for the zeros beyond a lattice that does not wrap around.
+    Returns:
+        Their indices and their signed distances in pixels, each (positions, neighbours). An index
+        of `count` stands for the zeros beyond a lattice that does not wrap around.
     """
-    radius, padding = 1 + math.ceil(sigma / spacing), 1 + math.ceil(2 * sigma / spacing)
+    radius = 1 + math.ceil(sigma / spacing)
+    padding = 1 + math.ceil(2 * sigma / spacing)
     length = count * spacing if wraps else (count + 2 * (padding - radius) - 1) * spacing + 1
-    lines = torch.arange(length)[:, None]
-    near = lines // spacing + torch.arange(2 * radius + 1) - padding
-    index = near % count if wraps else near.where((near >= 0) & (near < count), count)
-    return index, lines - sigma - spacing * near
+    positions = torch.arange(length)[:, None]
+    cells = positions // spacing + torch.arange(2 * radius + 1) - padding
+    indices = cells % count if wraps else cells.where((cells >= 0) & (cells < count), count)
+    return indices, positions - sigma - spacing * cells
 
 
 def extremal_perturbation(
-    model: Callable[[Tensor], Tensor],
+    model: Model,
     images: Tensor,
     targets: Tensor,
     *,
@@ -48,48 +66,65 @@ def extremal_perturbation(
     blur_sigma: float = 20,
     border: str = "published",
     start: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The (N, H, W) regions, the (N, steps) losses, and the last gradient of the parameters."""
+) -> ExtremalResult:
+    """Find the smooth mask of a fixed area that most affects each image's target logit.
+
+    `start` holds the initial cells, which are all 1 by default.
+    """
     count, _, height, width = images.shape
-    margin, even = round(mask_sigma), border == "even"
-    shape = count, *(math.ceil((side + 2 * margin * even) / spacing) for side in (height, width))
-    cells = (images.new_ones(shape) if start is None else start.clone()).requires_grad_()
-    (rows, down), (columns, right) = (_neighbours(n, spacing, mask_sigma, even) for n in shape[1:])
-    distance = torch.hypot(down[:, None, :, None].float(), right[None, :, None].float())
-    weights = (-2 * (distance / mask_sigma - 0.5).clamp(min=0).square()).exp().to(images)
-    sigmas = [blur_sigma * (1 - level / 7) for level in range(8)]
-    pyramid = torch.stack([_blurred(images, sigma) for sigma in sigmas], 1)
-    if even:
-        pyramid /= torch.stack([_blurred(torch.ones_like(images[:1]), s) for s in sigmas], 1)
+    margin = round(mask_sigma)
+    # With an even border, the lattice also covers the margin, and wraps around.
+    even_border = border == "even"
+    overhang = 2 * margin if even_border else 0
+    lattice = math.ceil((height + overhang) / spacing), math.ceil((width + overhang) / spacing)
+    cells = images.new_ones(count, *lattice) if start is None else start.clone()
+    cells.requires_grad_()
+
+    rows, dy = _neighbours(lattice[0], spacing, mask_sigma, even_border)
+    columns, dx = _neighbours(lattice[1], spacing, mask_sigma, even_border)
+    distance = torch.hypot(dy[:, None, :, None].float(), dx[None, :, None].float())
+    kernel = (-2 * (distance / mask_sigma - 0.5).clamp(min=0).square()).exp().to(images)
+    pyramid = _blur_pyramid(images, blur_sigma)
+    if even_border:  # undo the darkening by the zeros beyond the image
+        pyramid /= _blur_pyramid(torch.ones_like(images[:1]), blur_sigma)
 
     def masks() -> tuple[Tensor, Tensor]:
-        near = functional.pad(cells, (0, 1, 0, 1))[:, rows][..., columns].transpose(2, 3)
-        values = (near * weights).flatten(3)
-        whole = (values * (20 * values).softmax(3)).sum(3)
+        """Return the masks with their margin, and without it."""
+        nearby = functional.pad(cells, (0, 1, 0, 1))[:, rows][..., columns].transpose(2, 3)
+        values = (nearby * kernel).flatten(3)
+        whole = (values * (_SHARPNESS * values).softmax(3)).sum(3)
         return whole, whole[:, margin : margin + height, margin : margin + width]
 
-    def reward(mask: Tensor, mirrored: bool) -> Tensor:
-        place = 7 * mask[:, None, None].expand(-1, 1, *images.shape[1:])
-        low = place.detach().floor()
-        ends = [pyramid.gather(1, (low.long() + k).clamp(max=7)) for k in (0, 1)]
-        view = torch.lerp(ends[0], ends[1], place - low)[:, 0]
-        return model(view.flip(3) if mirrored else view).gather(1, targets[:, None])[:, 0]
+    def target_logit(mask: Tensor, mirrored: bool) -> Tensor:
+        """Blur each pixel as much as the mask says, and return the model's target logit."""
+        level = _SHARP_LEVEL * mask[:, None, None].expand(-1, 1, *images.shape[1:])
+        floor = level.detach().floor()
+        below = pyramid.gather(1, floor.long().clamp(max=_SHARP_LEVEL))
+        above = pyramid.gather(1, (floor.long() + 1).clamp(max=_SHARP_LEVEL))
+        perturbed = torch.lerp(below, above, level - floor)[:, 0]
+        logits = model(perturbed.flip(3) if mirrored else perturbed)
+        return logits.gather(1, targets[:, None])[:, 0]
 
-    optimizer, history = torch.optim.SGD([cells], lr, momentum=0.9, dampening=0.9), []
+    optimizer = torch.optim.SGD([cells], lr, momentum=0.9, dampening=0.9)
+    losses = []
     for step in range(steps):
         whole, region = masks()
-        ordered = whole.flatten(1).sort(1)[0]
+        # The area constraint: the sorted values should be zeros, and then enough ones.
+        ordered = whole.flatten(1).sort(1).values
         size = ordered.shape[1]
-        goal = torch.arange(size) >= int(size - area * (height * width if even else size))
-        loss = area_weight * growth**step * (ordered - goal.to(ordered)).square().mean(1)
+        ones = area * (height * width if even_border else size)
+        ideal = torch.arange(size) >= int(size - ones)
+        loss = area_weight * growth**step * (ordered - ideal.to(ordered)).square().mean(1)
+        mirrored = step % 2 == 0
         if game != "deletion":
-            loss = loss - reward(region, step % 2 == 0)
+            loss = loss - target_logit(region, mirrored)
         if game != "preservation":
-            loss = loss + reward(1 - region, step % 2 == 0)
+            loss = loss + target_logit(1 - region, mirrored)
         optimizer.zero_grad()
         loss.sum().backward()
         optimizer.step()
         cells.data.clamp_(0, 1)
-        history.append(loss.detach())
+        losses.append(loss.detach())
+    _, region = masks()
     assert cells.grad is not None
-    return masks()[1].detach(), torch.stack(history, 1), cells.grad
+    return ExtremalResult(region.detach(), torch.stack(losses, 1), cells.grad)

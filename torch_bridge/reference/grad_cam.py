@@ -1,15 +1,31 @@
-"""Grad-CAM."""
+"""Grad-CAM (Selvaraju et al., 2017)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NotRequired, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torch_bridge.reference.common import Model
+
+
+class CamLayer(TypedDict):
+    """The keywords that say where Grad-CAM reads the network.
+
+    Attributes:
+        layer: The module whose output is read.
+        call: Which of its calls, if the network runs it several times. By default the first, 0.
+        to_map: Turns its output into (N, C, h, w), if it is not that already.
+    """
+
+    layer: nn.Module
+    call: NotRequired[int]
+    to_map: NotRequired[Callable[[Tensor], Tensor]]
+
 
 def class_evidence(
-    model: Callable[[Tensor], Tensor],
+    model: Model,
     images: Tensor,
     targets: Tensor | None = None,
     *,
@@ -17,27 +33,32 @@ def class_evidence(
     call: int = 0,
     to_map: Callable[[Tensor], Tensor] = lambda activation: activation,
 ) -> Tensor:
-    """(N, 1, h, w) of Σ w·A. `to_map` turns the output of the layer's `call` into (N, C, h, w)."""
-    captured: list[Tensor] = []
+    """Return Grad-CAM before its ReLU: the (N, 1, h, w) sum of weights times activations.
 
-    def cut(layer: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
-        # The backward pass stops here, and an in-place ReLU cannot change what is kept.
-        captured.append(output.detach().requires_grad_() if len(captured) == call else output)
-        return captured[-1].clone()
+    Without `targets`, the predicted classes are explained. The keywords are those of `CamLayer`.
+    """
+    outputs: list[Tensor] = []
 
-    with layer.register_forward_hook(cut):
+    def capture(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if len(outputs) == call:
+            output = output.detach().requires_grad_()  # the backward pass stops here
+        outputs.append(output)
+        return output.clone()  # so that an in-place ReLU cannot change what is kept
+
+    with layer.register_forward_hook(capture):
         logits = model(images)
-    targets = logits.argmax(1) if targets is None else targets
-    (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), captured[call])
+    if targets is None:
+        targets = logits.argmax(1)
+    (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), outputs[call])
     weights = to_map(gradient).mean((2, 3), keepdim=True)
-    return (weights * to_map(captured[call].detach())).sum(1, keepdim=True)
+    return (weights * to_map(outputs[call].detach())).sum(1, keepdim=True)
 
 
 def grad_cam(
-    model: Callable[[Tensor], Tensor], images: Tensor, targets: Tensor | None = None, **layer: Any
+    model: Model, images: Tensor, targets: Tensor | None = None, **where: Unpack[CamLayer]
 ) -> Tensor:
-    """(N, H, W) saliency. The keywords are those of `class_evidence`."""
-    evidence = class_evidence(model, images, targets, **layer).relu()
-    large = functional.interpolate(evidence, images.shape[2:], mode="bilinear")[:, 0]
-    low, high = large.amin((1, 2), keepdim=True), large.amax((1, 2), keepdim=True)
-    return ((large - low) / (high - low)).nan_to_num()
+    """Return (N, H, W) saliency maps, each scaled to [0, 1]."""
+    evidence = class_evidence(model, images, targets, **where).relu()
+    maps = functional.interpolate(evidence, images.shape[2:], mode="bilinear")[:, 0]
+    low, high = maps.amin((1, 2), keepdim=True), maps.amax((1, 2), keepdim=True)
+    return ((maps - low) / (high - low)).nan_to_num()

@@ -1,6 +1,7 @@
 """PixelMask and Meaningful Perturbations. The defaults are the published settings.
 
-To replay recorded noise, pass tensors that lead with (steps, images, samples).
+In shapes, N counts the images and S the noise samples of each. To replay noise that another
+implementation drew, pass `draws`, `fill_draws` and `offsets` whose first axes are (steps, N, S).
 """
 
 import math
@@ -11,11 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Model = Callable[[Tensor], Tensor]
+from torch_bridge.reference.common import Model, gaussian_blur
 
 
 class MaskResult(NamedTuple):
-    """(N, h, w) masks, (N, H, W) saliency, (N, steps) terms, and the last step's gradient."""
+    """The end of a mask's optimisation.
+
+    Attributes:
+        mask: (N, h, w), where 1 keeps the image.
+        saliency: (N, H, W), where 1 is important.
+        history: The (N, steps) values of the loss and of each of its terms.
+        gradient: (N, h, w), the gradient of the last step.
+    """
 
     mask: Tensor
     saliency: Tensor
@@ -23,7 +31,13 @@ class MaskResult(NamedTuple):
     gradient: Tensor
 
 
-def _descend(
+def _blur(images: Tensor, sigma: float, size: int | None = None) -> Tensor:
+    """Blur with a kernel of side `size`, which by default reaches out to 3σ."""
+    radius = math.ceil(3 * sigma) if size is None else size // 2
+    return gaussian_blur(images, sigma, radius, "reflect")
+
+
+def _optimize_mask(
     mask: Tensor,
     terms_at: Callable[[int], dict[str, Tensor]],
     steps: int,
@@ -32,7 +46,11 @@ def _descend(
     decay: float,
     gradient_blur: float = 0,
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """Move `mask` in place. Returns the history and the last gradient."""
+    """Minimise `terms_at(step)["loss"]` with Adam, changing `mask` in place.
+
+    Returns:
+        The history of all terms, and the last gradient.
+    """
     optimizer = torch.optim.Adam([mask], lr=lr, betas=(0.9, beta2))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, lr * (1 - decay))
     rows = []
@@ -40,37 +58,41 @@ def _descend(
         terms = terms_at(step)
         optimizer.zero_grad()
         terms["loss"].sum().backward()
-        mask.grad = _blur(mask.grad[:, None], gradient_blur)[:, 0]  # type: ignore[index]
+        assert mask.grad is not None
+        gradient = _blur(mask.grad[:, None], gradient_blur)[:, 0]
+        mask.grad = gradient
         optimizer.step()
         schedule.step()
         with torch.no_grad():
             mask.clamp_(0, 1)
         rows.append({name: term.detach() for name, term in terms.items()})
-    assert mask.grad is not None
-    return {name: torch.stack([row[name] for row in rows], 1) for name in rows[0]}, mask.grad
+    history = {name: torch.stack([row[name] for row in rows], 1) for name in rows[0]}
+    return history, gradient
 
 
 def _log_probabilities(model: Model, batch: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """log p and log(1 − p), each (N, S), from (N, S, C, H, W)."""
+    """Return log p and log(1 − p) of the targets, each (N, S), for (N, S, C, H, W) images."""
     logs = model(batch.flatten(0, 1)).log_softmax(1).unflatten(0, batch.shape[:2])
     index = targets.view(-1, 1, 1).expand(*batch.shape[:2], 1)
     return logs.gather(2, index)[..., 0], logs.scatter(2, index, -math.inf).logsumexp(2)
 
 
 def _shifted(images: Tensor, offsets: Tensor | None) -> Tensor:
-    """(N, S or 1, C, H, W): each image moved by each of its (N, S, 2) offsets."""
+    """Move each image by each of its (N, S, 2) offsets, into (N, S, C, H, W). None gives S = 1."""
     if offsets is None:
         return images[:, None]
-    reach, (height, width) = int(offsets.abs().max()), images.shape[2:]
-    padded = functional.pad(images, [reach] * 4, mode="replicate")
+    height, width = images.shape[2:]
+    margin = int(offsets.abs().max())
+    padded = functional.pad(images, [margin] * 4, mode="replicate")
     crops = [
         torch.stack([image[:, y : y + height, x : x + width] for y, x in corners])
-        for image, corners in zip(padded, (reach - offsets).tolist(), strict=True)
+        for image, corners in zip(padded, (margin - offsets).tolist(), strict=True)
     ]
     return torch.stack(crops)
 
 
 def _offsets(recorded: Tensor | None, step: int, jitter: int, shape: torch.Size) -> Tensor | None:
+    """Return one step's (N, S, 2) offsets: recorded ones, random ones, or None for no jitter."""
     if recorded is not None:
         return recorded[step]
     return torch.randint(-jitter, jitter + 1, (*shape[:2], 2)) if jitter else None
@@ -99,60 +121,58 @@ def pixel_mask(
     draws: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> MaskResult:
+    """Optimise a mask with a value for each pixel, which blends the image with noise."""
     mask = (images.new_zeros(images[:, 0].shape) + mask_init).requires_grad_()
-    mean, std = (
-        statistic(images.flatten(1), 1).view(-1, 1, 1, 1, 1)
-        for statistic in (torch.mean, torch.std)
-    )
+    mean = images.flatten(1).mean(1).view(-1, 1, 1, 1, 1)
+    std = images.flatten(1).std(1).view(-1, 1, 1, 1, 1)
     shape = torch.Size((len(images), noise_samples, *images.shape[1:]))
+    # The log of the probability that the target should have: 0, 1, or that of the whole image.
     log_goal = images.new_tensor(-math.inf if game == "deletion" else 0.0)
     if game == "preservation" and not maximize_label:
         with torch.no_grad():
             log_goal, _ = _log_probabilities(model, images[:, None], targets)
 
     def fill(step: int) -> Tensor:
+        """Return what replaces the image where the mask is 0."""
         if obfuscation == "zeros":
             return images.new_zeros(shape)
         draw = torch.rand if obfuscation == "uniform" else torch.randn
-        raw = draw(shape, device=images.device) if draws is None else draws[step]
-        return mean + noise_scale * std * (2 * raw - 1 if obfuscation == "uniform" else raw)
+        noise = draw(shape, device=images.device) if draws is None else draws[step]
+        if obfuscation == "uniform":
+            noise = 2 * noise - 1
+        return mean + noise_scale * std * noise
 
     def terms_at(step: int) -> dict[str, Tensor]:
-        m = mask[:, None, None]
-        z = m * _shifted(images, _offsets(offsets, step, jitter, shape)) + (1 - m) * fill(step)
-        # `torch.clamp` passes the gradient on a bound in some versions only.
-        inside = z.detach().clamp(0, 1)
-        log_p, log_rest = _log_probabilities(model, torch.where(inside == z, z, inside), targets)
+        keep = mask[:, None, None]
+        shifts = _offsets(offsets, step, jitter, shape)
+        blend = keep * _shifted(images, shifts) + (1 - keep) * fill(step)
+        # A clamp with a gradient of 1 on the bounds, which only some versions of PyTorch have.
+        clamped = blend.detach().clamp(0, 1)
+        blend = torch.where(clamped == blend, blend, clamped)
+        log_p, log_not_p = _log_probabilities(model, blend, targets)
         p = log_p.exp()
-        if objective == "log":
-            distortion = (-log_rest if game == "deletion" else (log_goal - log_p).abs()).mean(1)
-        else:
+        if objective != "log":
             distortion = (log_goal.exp() - p).square().mean(1)
-        size = (mask if game == "preservation" else 1 - mask).abs().mean((1, 2))
-        squares = sum(mask.diff(dim=dim).square().sum((1, 2)) for dim in (1, 2))
-        roughness = squares / torch.tensor(mask[0].numel())
-        loss = distortion + l1 * size + tv * roughness
+        elif game == "deletion":
+            distortion = (-log_not_p).mean(1)
+        else:
+            distortion = (log_goal - log_p).abs().mean(1)
+        marked = mask if game == "preservation" else 1 - mask
+        area = marked.abs().mean((1, 2))
+        squared_jumps = sum(mask.diff(dim=dim).square().sum((1, 2)) for dim in (1, 2))
+        variation = squared_jumps / torch.tensor(mask[0].numel())
         return {
-            "loss": loss,
+            "loss": distortion + l1 * area + tv * variation,
             "distortion": distortion,
             "probability": p.mean(1),
-            "l1": size,
-            "tv": roughness,
+            "l1": area,
+            "tv": variation,
         }
 
-    history, gradient = _descend(mask, terms_at, steps, lr, beta2, decay, gradient_blur)
+    history, gradient = _optimize_mask(mask, terms_at, steps, lr, beta2, decay, gradient_blur)
     final = mask.detach()
-    return MaskResult(final, final if game == "preservation" else 1 - final, history, gradient)
-
-
-def _blur(images: Tensor, sigma: float, size: int | None = None) -> Tensor:
-    if sigma == 0:
-        return images
-    radius = math.ceil(3 * sigma) if size is None else size // 2
-    taps = torch.arange(-radius, radius + 1).to(images).square().div(-2 * sigma**2).softmax(0)
-    planes = functional.pad(images.flatten(0, 1)[:, None], [radius] * 4, mode="reflect")
-    planes = functional.conv2d(planes, taps.view(1, 1, -1, 1))
-    return functional.conv2d(planes, taps.view(1, 1, 1, -1)).view(images.shape)
+    saliency = final if game == "preservation" else 1 - final
+    return MaskResult(final, saliency, history, gradient)
 
 
 def meaningful_perturbation(
@@ -183,7 +203,10 @@ def meaningful_perturbation(
     fill_draws: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> MaskResult:
-    """`std` is the model's own, shaped (1, C, 1, 1): the unit of `noise_std`."""
+    """Optimise a coarse mask, which is upsampled and blends the image with a background.
+
+    `std` is that of the model's normalisation, shaped (1, C, 1, 1). It is the unit of `noise_std`.
+    """
     size = (mask_size, mask_size) if isinstance(mask_size, int) else mask_size
     mask = (images.new_zeros(len(images), *size) + mask_init).requires_grad_()
     shape = torch.Size((len(images), noise_samples, *images.shape[1:]))
@@ -191,44 +214,48 @@ def meaningful_perturbation(
         background = _blur(images, blur_sigma, blur_size)
     else:
         background = images.mean((2, 3), keepdim=True).expand_as(images)
-    spread = images.flatten(1).std(1, correction=0).view(-1, 1, 1, 1, 1)
+    image_std = images.flatten(1).std(1, correction=0).view(-1, 1, 1, 1, 1)
 
-    def upsample(small: Tensor) -> Tensor:
-        large = functional.interpolate(small[:, None], images.shape[2:], mode="bilinear")
-        return _blur(large, mask_blur)
+    def upsample(coarse: Tensor) -> Tensor:
+        fine = functional.interpolate(coarse[:, None], images.shape[2:], mode="bilinear")
+        return _blur(fine, mask_blur)
 
     def normal(recorded: Tensor | None, step: int) -> Tensor:
         return torch.randn(shape, device=images.device) if recorded is None else recorded[step]
 
     def terms_at(step: int) -> dict[str, Tensor]:
-        m, moves = upsample(mask)[:, None], _offsets(offsets, step, jitter, shape)
-        replacement = _shifted(background, moves)
+        keep = upsample(mask)[:, None]
+        shifts = _offsets(offsets, step, jitter, shape)
+        replacement = _shifted(background, shifts)
         if fill == "noise":
-            replacement = replacement + spread * normal(fill_draws, step)
-        z = m * _shifted(images, moves) + (1 - m) * replacement
-        log_p, log_rest = _log_probabilities(
-            model, z + noise_std * std * normal(draws, step), targets
-        )
+            replacement = replacement + image_std * normal(fill_draws, step)
+        blend = keep * _shifted(images, shifts) + (1 - keep) * replacement
+        noisy = blend + noise_std * std * normal(draws, step)
+        log_p, log_not_p = _log_probabilities(model, noisy, targets)
         p = log_p.exp().mean(1)
-        distortion, marked = (p, 1 - mask) if game == "deletion" else (1 - p, mask)
-        if objective == "log":
-            distortion = -(log_rest if game == "deletion" else log_p).mean(1)
-        area, roughness = marked.abs().mean((1, 2)), torch.zeros_like(p)
+        if game == "deletion":
+            distortion = -log_not_p.mean(1) if objective == "log" else p
+            marked = 1 - mask
+        else:
+            distortion = -log_p.mean(1) if objective == "log" else 1 - p
+            marked = mask
+        area = marked.abs().mean((1, 2))
+        variation = torch.zeros_like(p)
         for dim in (1, 2):
             jumps = mask.diff(dim=dim).abs()
+            # Jumps of 0 are left out, since the power's gradient there is infinite if tv_beta < 1.
             powers = torch.where(jumps > 0, jumps, 1).pow(tv_beta) * (jumps > 0)
-            roughness = roughness + powers.mean((1, 2))
-        loss = distortion + l1 * area + tv * roughness
+            variation = variation + powers.mean((1, 2))
         return {
-            "loss": loss,
+            "loss": distortion + l1 * area + tv * variation,
             "distortion": distortion,
             "probability": p,
             "l1": area,
-            "tv": roughness,
+            "tv": variation,
         }
 
-    history, gradient = _descend(mask, terms_at, steps, lr, beta2, decay)
-    large = upsample(mask.detach())[:, 0]
-    low, high = large.amin((1, 2), keepdim=True), large.amax((1, 2), keepdim=True)
-    saliency = (high - large if game == "deletion" else large - low) / (high - low)
+    history, gradient = _optimize_mask(mask, terms_at, steps, lr, beta2, decay)
+    fine = upsample(mask.detach())[:, 0]
+    low, high = fine.amin((1, 2), keepdim=True), fine.amax((1, 2), keepdim=True)
+    saliency = (high - fine if game == "deletion" else fine - low) / (high - low)
     return MaskResult(mask.detach(), saliency.nan_to_num(), history, gradient)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Normalized(nn.Module):
-    """`module((pixels - mean) / std)`."""
+    """Computes `module((pixels - mean) / std)`, with one mean and std, or one for each channel."""
 
     mean: Tensor
     std: Tensor
@@ -17,9 +17,9 @@ class Normalized(nn.Module):
     ) -> None:
         super().__init__()
         self.module = module
-        like = next(module.parameters(), torch.empty(0))
-        self.register_buffer("mean", like.new_tensor(mean).view(1, -1, 1, 1))
-        self.register_buffer("std", like.new_tensor(std).view(1, -1, 1, 1))
+        weight = next(module.parameters(), torch.empty(0))  # for its type and device
+        self.register_buffer("mean", weight.new_tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", weight.new_tensor(std).view(1, -1, 1, 1))
         self.training = module.training
 
     def forward(self, pixels: Tensor) -> Tensor:

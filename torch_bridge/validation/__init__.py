@@ -1,7 +1,7 @@
-"""Running each method beside its PyTorch reference."""
+"""Checking a converted model against its module, and each method against its PyTorch reference."""
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from jaxperturb import Classifier
 from torch_bridge.report import Check
@@ -13,6 +13,11 @@ from torch_bridge.validation.parity import exact, pixel_module, without_ties
 from torch_bridge.validation.patches import patch_checks
 
 
+def _prepend_zero_logit(module: nn.Module, inputs: tuple[Tensor, ...], score: Tensor) -> Tensor:
+    """A forward hook that turns a single score z into the logits (0, z)."""
+    return nn.functional.pad(score, (1, 0))
+
+
 def check_methods(
     module: nn.Module,
     model: Classifier,
@@ -20,14 +25,23 @@ def check_methods(
     gradient_tolerance: float,
     output: int | str | None = None,
 ) -> list[Check]:
-    """Every method beside its reference. `gradient_tolerance` is the one that `compare` found.
+    """Run every method and its PyTorch reference on the same images, and return the errors.
 
     The references know only softmax classes, so both sides read any other outputs as those.
+
+    Args:
+        module, model, output: As in `compare`.
+        images: (N, H, W, C) floats in [0, 1].
+        gradient_tolerance: The tolerance that `compare` chose for the input gradient.
     """
-    theirs = pixel_module(module, model, output)
+    torch_model = pixel_module(module, model, output)
     if model.class_count() == 1:
-        theirs.register_forward_hook(lambda _, x, z: nn.functional.pad(z, (1, 0)))
-    arguments = model.with_task("softmax"), theirs, without_ties(images), gradient_tolerance
+        torch_model.register_forward_hook(_prepend_zero_logit)
+    softmax_model = model.with_task("softmax")
+    images = without_ties(images)
+    checks: list[Check] = []
     with exact(module):
-        suites = explanation_checks, extremal_checks, attack_checks, patch_checks
-        return [*(check for suite in suites for check in suite(*arguments)), *gabor_checks()]
+        for suite in explanation_checks, extremal_checks, attack_checks, patch_checks:
+            checks += suite(softmax_model, torch_model, images, gradient_tolerance)
+        checks += gabor_checks()
+    return checks

@@ -1,13 +1,13 @@
-"""Extremal perturbations beside their reference."""
+"""Checking extremal perturbations against their PyTorch reference, from the same start."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jax import Array
 from torch import nn
 
 from jaxperturb import Classifier, ExtremalPerturbation
@@ -15,23 +15,30 @@ from jaxperturb.explain.extremal import presets
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
-from torch_bridge.validation.binary import reading_evidence
-from torch_bridge.validation.parity import TOLERANCE
+from torch_bridge.validation.binary import symmetric_logits
+from torch_bridge.validation.parity import METHOD_TOLERANCE
 
 _AREA = 0.2
 
 
 @partial(jax.jit, static_argnames="steps")
-def _record(method: ExtremalPerturbation, model: Classifier, images: Any, steps: int) -> Any:
-    def one_image(image: jax.Array, key: jax.Array) -> Any:
+def _record(
+    method: ExtremalPerturbation, model: Classifier, images: Array, steps: int
+) -> tuple[dict[str, Array], Array, Array]:
+    """Run the method, and return its results, the cells that it started from and its targets."""
+
+    def one_image(image: Array, key: Array) -> tuple[dict[str, Array], Array, Array]:
         state = method.init(model, image, area=_AREA)
-        # A random start has no ties, whose order in a sort is not defined.
+        # The usual start is all ones, and the order of ties in the area term's sort is undefined.
         start = jax.random.uniform(key, state.params.cells.shape, minval=0.3, maxval=0.9)
         state = replace(state, params=state.params._replace(cells=start))
-        state, terms = jax.lax.scan(lambda s, _: method.step(model, s), state, length=steps)
-        region = method.finish(state.params, state.task)["region"]
-        found = {"region": region, "loss": terms["loss"], "momentum": state.optimizer_state.cells}
-        return found, start, state.task.target
+        state, terms = jax.lax.scan(lambda state, _: method.step(model, state), state, length=steps)
+        results = {
+            "region": method.finish(state.params, state.task)["region"],
+            "loss": terms["loss"],
+            "momentum": state.optimizer_state.cells,
+        }
+        return results, start, state.task.target
 
     return jax.vmap(one_image)(images, jax.random.split(jax.random.key(0), len(images)))
 
@@ -43,34 +50,36 @@ def replay_extremal(
     images: np.ndarray,
     steps: int,
 ) -> tuple[Results, Results]:
-    """Our regions and losses, and the reference's. After one step, "momentum" is the gradient."""
+    """Run the method on `model`, and its reference on `module`, which takes pixels in [0, 1].
+
+    Returns:
+        Our results and the reference's. Each has the "region", the "loss" of every step, and the
+        "momentum". That compares only after one step, when it is the gradient.
+    """
     ours, start, targets = jax.device_get(_record(method, model, images, steps))
     pixels = pixels_for(module, images)
-    pixels, classes = (
-        pixels,
-        torch.tensor(targets, device=pixels.device),
-    )
-    theirs = reference.extremal_perturbation(
+    result = reference.extremal_perturbation(
         module,
         pixels,
-        classes.long(),
+        torch.tensor(targets, device=pixels.device).long(),
         area=_AREA,
         steps=steps,
         start=pixels.new_tensor(start),
         **{name: value for name, value in vars(method).items() if name != "relative"},
     )
-    names = "region", "loss", "momentum"
-    return ours, {name: t.cpu().numpy() for name, t in zip(names, theirs, strict=True)}
+    theirs = {"region": result.region, "loss": result.loss, "momentum": result.gradient}
+    return ours, {name: tensor.cpu().numpy() for name, tensor in theirs.items()}
 
 
 def extremal_checks(
-    model: Classifier, module: Any, images: np.ndarray, tolerance: float
+    model: Classifier, module: nn.Module, images: np.ndarray, tolerance: float
 ) -> Iterator[Check]:
-    usual = presets(images.shape[1:])["default"]
-    geometry = {name: usual[name] for name in ("spacing", "mask_sigma", "blur_sigma", "border")}
-    # A light area term lets the network dominate the gradient.
+    """Check the loss and the gradient of one step. `tolerance` is for the gradient."""
+    defaults = presets(images.shape[1:])["default"]
+    geometry = {name: defaults[name] for name in ("spacing", "mask_sigma", "blur_sigma", "border")}
+    # With a light area term, the network dominates the gradient.
     method = ExtremalPerturbation(area_weight=1.0, **geometry)
-    with reading_evidence(module, model):
-        ours, theirs = replay_extremal(method, model.frozen(), module, images, 1)
-    yield Check("extremal loss", largest_error(ours["loss"], theirs["loss"]), 10 * TOLERANCE)
+    with symmetric_logits(module, model):
+        ours, theirs = replay_extremal(method, model.frozen(), module, images, steps=1)
+    yield Check("extremal loss", largest_error(ours["loss"], theirs["loss"]), METHOD_TOLERANCE)
     yield Check("extremal gradient", typical_error(ours["momentum"], theirs["momentum"]), tolerance)
