@@ -1,4 +1,8 @@
-"""PyTorch classifiers as pure JAX, and the references that jaxperturb is checked against."""
+"""The PyTorch side of jaxperturb.
+
+`convert` and `load` turn a PyTorch classifier into a `jaxperturb.Classifier`, and `compare` checks
+the result. `to_images` and `to_batch` carry images across, and `to_torch` takes a Classifier back.
+"""
 
 from torch_bridge.conversion.convert import convert
 from torch_bridge.conversion.lowering.custom import register_lowering
@@ -7,7 +11,7 @@ from torch_bridge.inpainters.loading import load_inpainter
 from torch_bridge.loading.datasets import load_dataset, wordnet_ids
 from torch_bridge.loading.gabor_checkpoints import load_checkpoint, save_checkpoint
 from torch_bridge.loading.load import load, load_source
-from torch_bridge.tensors import to_jax, to_tensor
+from torch_bridge.tensors import to_batch, to_images, to_jax, to_tensor
 from torch_bridge.torch_module import to_torch
 from torch_bridge.validation.parity import Parity, compare
 
@@ -24,6 +28,8 @@ __all__ = [
     "load_source",
     "register_lowering",
     "save_checkpoint",
+    "to_batch",
+    "to_images",
     "to_jax",
     "to_tensor",
     "to_torch",
