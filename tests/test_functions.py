@@ -42,10 +42,8 @@ def flax_network(weights):
             self.dropout = nnx.Dropout(0.5, rngs=rngs)
             self.head = nnx.Linear(16, 10, rngs=rngs)
             for name, layer in (("0", self.conv0), ("2", self.conv2), ("6", self.head)):
-                layer.kernel[...], layer.bias[...] = (
-                    weights[f"{name}.weight"],
-                    weights[f"{name}.bias"],
-                )
+                layer.kernel[...] = weights[f"{name}.weight"]
+                layer.bias[...] = weights[f"{name}.bias"]
 
         def __call__(self, x):
             x = nnx.silu(self.norm(self.conv2(nnx.silu(self.conv0(x)))))
@@ -56,10 +54,10 @@ def flax_network(weights):
 
 @pytest.fixture(scope="module", params=["function", "flax"])
 def native(request, model):
-    given = (
-        (function, model.weights) if request.param == "function" else (flax_network(model.weights),)
-    )
-    return jp.Classifier(*given, mean=model.mean, std=model.std)
+    """The converted model again, written in JAX or in Flax."""
+    if request.param == "function":
+        return jp.Classifier(function, model.weights, mean=model.mean, std=model.std)
+    return jp.Classifier(flax_network(model.weights), mean=model.mean, std=model.std)
 
 
 @pytest.mark.parametrize("explain", [jp.pixel_mask, jp.meaningful_perturbation])

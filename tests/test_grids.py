@@ -15,19 +15,17 @@ WIDTH = 8
 
 
 class Block(nn.Module):
-    """None of its names says what it is."""
+    """Attention, with names that do not say what its parts are, since grids must not use them."""
 
     def __init__(self):
         super().__init__()
-        self.a, self.b, self.c, self.d = (
-            nn.LayerNorm(WIDTH),
-            *(nn.Linear(WIDTH, WIDTH) for _ in "qkv"),
-        )
+        self.a = nn.LayerNorm(WIDTH)
+        self.b, self.c, self.d = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
 
-    def forward(self, x, seen=None):
+    def forward(self, x, context=None):
         y = self.a(x)
-        seen = y if seen is None else seen
-        return x + (self.b(y) @ self.c(seen).mT).softmax(2) @ self.d(seen)
+        context = y if context is None else context
+        return x + (self.b(y) @ self.c(context).mT).softmax(2) @ self.d(context)
 
 
 class Transformer(nn.Module):
@@ -35,15 +33,17 @@ class Transformer(nn.Module):
 
     def __init__(self, before, after, queries=0):
         super().__init__()
-        self.embed, self.first, self.last = nn.Conv2d(3, WIDTH, 4, 4), Block(), Block()
-        self.reader, self.end, self.head = Block(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3)
+        self.embed = nn.Conv2d(3, WIDTH, 4, 4)
+        self.first, self.last, self.reader = Block(), Block(), Block()
+        self.end = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, 3)
         sizes = before, after, queries
         self.extras = nn.ParameterList(torch.randn(1, size, WIDTH) for size in sizes)
 
     def forward(self, x):
-        before, after, queries = (own.expand(len(x), -1, -1) for own in self.extras)
+        before, after, queries = (extra.expand(len(x), -1, -1) for extra in self.extras)
         parts = [before, self.embed(x).flatten(2).mT, after]
-        tokens = self.last(self.first(torch.cat([own for own in parts if own.shape[1]], 1)))
+        tokens = self.last(self.first(torch.cat([part for part in parts if part.shape[1]], 1)))
         if queries.shape[1]:
             return self.head(self.end(self.reader(queries, tokens)).mean(1))
         return self.head(self.end(tokens)[:, 0 if before.shape[1] else -1])
@@ -53,21 +53,20 @@ class Transformer(nn.Module):
     ("before", "after", "queries"), [(9, 0, 0), (20, 0, 0), (1, 4, 0), (0, 1, 0), (0, 0, 9)]
 )
 def test_the_map_is_of_the_patches_and_reaches_the_target(before, after, queries):
-    module, layer = Transformer(before, after, queries), "last.a"
+    module = Transformer(before, after, queries)
+    layer = "last.a"
     model = tb.convert(module, (16, 16, 3))
     pixels = np.random.default_rng(0).random((1, 16, 16, 3), "f")
     grids = Grids(model)
-    assert (grids.default_layer().name, grids.of(grids.default_layer())) == (
-        layer,
-        Grid(4, 4, before),
-    )
+    assert grids.default_layer().name == layer
+    assert grids.of(grids.default_layer()) == Grid(4, 4, before)
 
     outputs = []
     module.get_submodule(layer).register_forward_hook(lambda _, x, y: outputs.append(y))
     score = module(channels_first(pixels))[0, 1]
-    activations, gradients = (
-        own[0, before : before + 16] for own in (outputs[0], torch.autograd.grad(score, outputs)[0])
-    )
+    patches = slice(before, before + 16)
+    activations = outputs[0][0, patches]
+    gradients = torch.autograd.grad(score, outputs)[0][0, patches]
     evidence = (activations * gradients.mean(0)).sum(1).relu().view(4, 4).detach()
     assert gradients.abs().min() > 0
     expected = (evidence - evidence.min()) / (evidence.max() - evidence.min()).clamp(min=1e-30)
@@ -101,7 +100,8 @@ class ZeroShot(nn.Module):
 
 @pytest.mark.slow
 def test_zero_shot_clip_works_with_every_method():
-    module, pixels = ZeroShot().eval(), np.random.default_rng(0).random((2, 32, 32, 3), "f")
+    module = ZeroShot().eval()
+    pixels = np.random.default_rng(0).random((2, 32, 32, 3), "f")
     model = tb.convert(module, (32, 32, 3), 0.45, 0.27)
     assert tb.compare(module, model)
     assert Grids(model).default_layer().name == "clip.vision_model.encoder.layers.1.layer_norm1"
