@@ -10,6 +10,7 @@ aten = torch.ops.aten
 
 
 def fixed(*shape):
+    """A constant random tensor, which is the same on every call."""
     return torch.tensor(random_array(*shape, seed=sum(shape)))
 
 
@@ -42,7 +43,7 @@ def read_a_view_after_its_base_changed(x):
     return view
 
 
-def without_gradient_mode(x):
+def in_an_autocast_region(x):
     with torch.autocast("cpu", enabled=False):
         return x.sin() * torch.ones_like(x)
 
@@ -52,7 +53,7 @@ def attention(x, **options):
     return F.scaled_dot_product_attention(heads, heads * 0.5, heads.cos(), **options)
 
 
-def length(x):
+def token_count(x):
     return x.shape[2] * x.shape[3]
 
 
@@ -232,6 +233,9 @@ CASES = {
         + torch.constant_pad_nd(x, (3, 0, 1, 1), 0.5)
     ),
     "linear": lambda x: F.linear(tokens(x), fixed(5, 4), fixed(5)) + tokens(x) @ fixed(4, 5),
+    "linear with only its bias from the image": lambda x: torch.cat(
+        [F.linear(fixed(1, 5), fixed(4, 5), bias) for bias in x.mean((2, 3))]
+    ),
     "matmul": lambda x: (
         x @ x.mT
         + (fixed(4, x.shape[2], x.shape[2]) @ x) @ x.mT
@@ -246,8 +250,8 @@ CASES = {
     ),
     "attention": lambda x: attention(x) + attention(x, is_causal=True, scale=0.3),
     "masked attention": lambda x: (
-        attention(x, attn_mask=fixed(2, length(x), length(x)))
-        + attention(x, attn_mask=fixed(length(x), length(x)) > -1)
+        attention(x, attn_mask=fixed(2, token_count(x), token_count(x)))
+        + attention(x, attn_mask=fixed(token_count(x), token_count(x)) > -1)
     ),
     "conv1d": lambda x: F.conv1d(x.flatten(2), fixed(6, 2, 3), fixed(6), 2, 1, 2, 2),
     "same padding": lambda x: (
@@ -287,7 +291,7 @@ CASES = {
     "fills a buffer": fill_a_buffer,
     "reads a view after its base changed": read_a_view_after_its_base_changed,
     "changes its input": lambda x: F.batch_norm(x.sub_(0.5).mul_(2), fixed(4), positive(fixed(4))),
-    "autocast region": without_gradient_mode,
+    "autocast region": in_an_autocast_region,
     "multi-head attention": nn.Sequential(
         nn.Flatten(2),
         nn.AdaptiveAvgPool1d(8),

@@ -1,3 +1,5 @@
+"""`convert`: which modules and outputs it takes, and how it refuses the others."""
+
 import copy
 from collections import namedtuple
 from dataclasses import dataclass
@@ -15,30 +17,14 @@ SHAPE = (20, 24, 3)
 
 
 class Then(nn.Module):
+    """A module, and then a function of its output."""
+
     def __init__(self, module, function):
         super().__init__()
         self.body, self.function = module, function
 
     def forward(self, x):
         return self.function(self.body(x))
-
-
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda t: t.transpose(1, 3),
-        lambda t: t[1:, ::2, 1:4],
-        lambda t: t.contiguous(memory_format=torch.channels_last),
-        lambda t: t[0, :, :1].expand(2, 3, 4, 5),
-        lambda t: t[0, 1, 2, 3],
-        lambda t: t > 50,
-        lambda t: t.requires_grad_() * 1,
-    ],
-)
-def test_strided_tensors_cross_over_intact(view):
-    tensor = view(torch.arange(120.0).reshape(2, 3, 4, 5))
-    assert tb.to_jax(tensor).tolist() == tensor.tolist()
-    assert tb.to_tensor(tb.to_jax(tensor)).tolist() == tensor.tolist()
 
 
 def test_neither_side_sees_the_others_later_changes(module, images):
@@ -134,7 +120,7 @@ def test_one_output_becomes_two_classes(module, images, ending):
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
-        (lambda z: (z, z * 2), "several tensors.*output="),
+        (lambda z: (z, z * 2), "several tensors.*`output`"),
         (lambda z: z.view(-1, 2, 5), r"shape \(1, 2, 5\)"),
         (lambda z: torch.ones_like(z), "does not depend on the image"),
         (lambda z: z if z.sum() > 0 else -z, "control flow"),

@@ -18,11 +18,12 @@ def pairs(low, high):
 
 
 def with_ties(*shape):
-    """Multiples of a half: many equal values, and many that lie on an activation's kink."""
+    """Multiples of a half: many equal values, and many at an activation's non-smooth point."""
     return np.round(2 * random_array(*shape)) / 2
 
 
 def check_where_torch_runs(module, pixels):
+    """Check the conversion, but skip random settings that PyTorch itself cannot run."""
     try:
         finite = module.eval()(torch.tensor(pixels).movedim(-1, 1)).isfinite().all()
     except RuntimeError:
@@ -41,7 +42,7 @@ def test_operators(name, size):
 @pytest.mark.parametrize(
     "name", ["activations", "extremes", "sums", "indexed extremes", "adaptive pools", "unary"]
 )
-def test_ties_and_kinks(name):
+def test_ties_and_non_smooth_points(name):
     assert_converts(Probe(CASES[name]), with_ties(2, 5, 6, 4))
 
 

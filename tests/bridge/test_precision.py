@@ -11,13 +11,13 @@ b = torch.backends
 
 def state():
     parts = b.cudnn, b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn.matmul, b.mkldnn.conv
-    found = [part.fp32_precision for part in parts]
+    values = [part.fp32_precision for part in parts]
     for read in (torch.get_float32_matmul_precision, lambda: b.cudnn.allow_tf32):
         try:
-            found.append(read())
+            values.append(read())
         except RuntimeError:
-            found.append("raises")
-    return found
+            values.append("raises")
+    return values
 
 module = torch.nn.Sequential(
     torch.nn.Conv2d(3, 32, 3), torch.nn.Flatten(), torch.nn.Linear(1152, 64)
@@ -41,5 +41,5 @@ for setting in {settings}:
 )
 def test_settings_work_and_are_left_as_they_were(settings):
     command = [sys.executable, "-c", SCRIPT.format(settings=settings)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr

@@ -1,11 +1,13 @@
 """`convert`: a PyTorch module in, a Classifier out."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 import torch
+from jax import Array
 from torch import nn
+from torch.export import ExportedProgram
 
 from jaxperturb import Classifier, Preprocessing
 from jaxperturb.io.images import sample_images
@@ -13,86 +15,14 @@ from jaxperturb.model.classifier import per_channel
 from jaxperturb.model.graph import INPUT, Graph
 from jaxperturb.model.graph.structure import prune
 from jaxperturb.model.heads import TaskName, make_head
-from torch_bridge.conversion.export import export, naming_failures
-from torch_bridge.conversion.lowering.builder import Builder, Value
+from torch_bridge.conversion.export import as_conversion_error, export
+from torch_bridge.conversion.lowering.builder import Builder, Shape, Value
 from torch_bridge.conversion.lowering.program import Lowerer
 from torch_bridge.conversion.modules import Scores, pixels_for
 from torch_bridge.conversion.self_check import SelfCheck
 from torch_bridge.errors import ConversionError
 
 MAX_INPUT_PIXELS = 8192 * 8192
-
-
-def _logits(b: Builder, scores: object, task: TaskName | None) -> tuple[str, TaskName | None]:
-    """The node of (batch, outputs) logits behind the module's scores, and the task they are for."""
-    if not isinstance(scores, Value):
-        raise ConversionError("The module's output does not depend on the image.")
-    if len(scores.order) > 1:
-        raise ConversionError(
-            f"The module returns shape {scores.shape} for one image; a classifier returns "
-            "(1, classes). Does it lack its head?"
-        )
-    outputs = max(scores.shape, default=1)
-    node = b.nodes.get(scores.node)
-    while node and node.op in ("reshape", "cast"):
-        node = b.nodes.get(str(node.inputs[0]))
-    source = scores.node
-    # The head applies these itself, and twice would flatten the probabilities.
-    if node and node.op in ("softmax", "sigmoid") and task != "regression":
-        if node.op == "softmax" and task == "multilabel":
-            raise ConversionError(
-                "The module ends in a softmax, so its labels are not independent."
-            )
-        source = str(node.inputs[0])
-        if node.op == "sigmoid" and outputs > 1:
-            task = task or "multilabel"
-    return b.arrange(Value.of(source, (outputs,), (0,)), (0,)), task
-
-
-def _lowered(program: Any, shape: tuple[int, ...]) -> Lowerer:
-    with torch.no_grad():
-        return Lowerer(program, shape)
-
-
-def _checked_lowering(scores: Scores, shape: tuple[int, ...], mean: Any, std: Any) -> Lowerer:
-    """The first trace that is the same function as the module, with the same gradient."""
-    images = (sample_images(shape, 2) - np.float32(mean)) / np.float32(std)
-    with naming_failures(shape, "The module fails"), torch.inference_mode(False):
-        check = SelfCheck(scores, pixels_for(scores, images))
-    # Most modules need only the plain trace. It also serves a Function whose `backward` cannot be
-    # traced, if that is just its true derivative.
-    ways = [check.functions, None] if check.functions else [None, []]
-    errors = []
-    for functions in ways:
-        try:
-            program = export(scores, shape, check.answers, functions)
-            lowerer = _lowered(program, shape)
-        except ConversionError as error:
-            errors.append(error)
-            if not functions:
-                break
-            continue
-        try:
-            check.verify(program)
-            return lowerer
-        except ConversionError as error:
-            errors.append(error)
-    if not check.functions:
-        raise errors[0]
-    names = ", ".join(function.__qualname__ for function in check.functions)
-    raise type(errors[0])(f"{errors[0]} The module has its own autograd Function: {names}.")
-
-
-def _to_graph(
-    lowerer: Lowerer, module: nn.Module, shape: tuple[int, ...], task: TaskName | None
-) -> tuple[Graph, dict[str, Any], TaskName | None]:
-    builder = lowerer.builder
-    logits, task = _logits(builder, lowerer.output, task)
-    nodes, weights = prune(builder.nodes.values(), builder.weights, [logits])
-    live = {INPUT, *(node.name for node in nodes)}
-    layers = tuple(layer for layer in lowerer.layers(module) if layer.node in live)
-    buffers = tuple(name for name in builder.buffers if name in weights)
-    return Graph(shape, nodes, logits, layers, buffers), weights, task
 
 
 def convert(
@@ -109,48 +39,59 @@ def convert(
 ) -> Classifier:
     """Convert a PyTorch classifier to pure JAX, as in eval mode and in float32.
 
-    The trace is checked against the module on two images, forward and backward, and a departure
-    raises a `ConversionError` that names its place. The module is left as it was, and later
-    changes to it do not reach the result.
+    The module is traced, and the trace is checked against it on two images, forward and backward.
+    The module is left as it was, and later changes to it do not reach the result.
 
     Args:
         module: Takes (N, C, H, W) and returns class scores, alone or in a tuple, dict or object.
             A final softmax or sigmoid is dropped, except from a regression.
-        input_shape: (height, width, channels) of one image. Any batch size runs afterwards.
-        mean, std: The normalisation that `module` expects of its caller, for each channel.
-        class_names: One name for each class.
-        preprocessing: How `load_images` should fit photographs to `input_shape`.
-        output: The index or key of the class scores, if the module returns several candidates.
-        task: "softmax", "binary", "multilabel" or "regression". By default a single score z is
-            binary, with the logits (0, z). Several are labels after a sigmoid, and else classes.
-        tolerance: For a regression, how far from its label an output still counts as right.
+        input_shape: The (height, width, channels) of one image; by default (224, 224, 3). The
+            result takes any number of such images.
+        mean: `module` expects (pixels - mean) / std. One number, or one for each channel; by
+            default 0. The result does this normalisation itself, and takes plain pixels.
+        std: One number, or one for each channel; by default 1.
+        class_names: One name for each class. With None, the default, classes have only indices.
+        preprocessing: How `load_images` fits photographs to `input_shape`. None, the default,
+            resizes the shorter side and crops the centre.
+        output: The index or key of the class scores, if the module returns several tensors. None,
+            the default, takes the one called "logits", or else the only matrix.
+        task: "softmax", "binary", "multilabel" or "regression". With None, the default, a single
+            score z is binary, with the logits (0, z). Several scores are multi-label if the module
+            ends in a sigmoid, and otherwise softmax classes.
+        tolerance: For a regression, how far from its label an output still counts as right. With
+            None, the default, a regression can be explained but not attacked.
 
     Returns:
         A Classifier of (N, H, W, C) pixels in [0, 1].
 
+    Raises:
+        ConversionError: If the module cannot be traced, calls an operator that has no translation,
+            or differs from its trace. The message names the submodule.
+
     Example:
-        >>> import torch, torch_bridge as tb
+        >>> import numpy as np
+        >>> import torch
+        >>> import torch_bridge as tb
         >>> module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 5))
-        >>> tb.convert(module, (8, 8, 1), task="multilabel").class_count()
-        5
+        >>> model = tb.convert(module, input_shape=(8, 8, 1), mean=0.5, std=0.25)
+        >>> model(np.zeros((2, 8, 8, 1))).shape
+        (2, 5)
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(module).__name__}.")
-    shape = tuple(input_shape)
-    if len(shape) != 3 or min(shape) < 1 or shape[0] <= 4 < shape[1] == shape[2]:
-        raise ValueError(f"input_shape is (height, width, channels) of one image, not {shape}.")
-    if shape[0] * shape[1] > MAX_INPUT_PIXELS:
-        raise ValueError(f"A model takes up to {MAX_INPUT_PIXELS:,} pixels, not {shape[:2]}.")
-    make_head(task, tolerance)  # a mistake in these should not wait for the trace
-    mean, std = per_channel("mean", mean, shape), per_channel("std", std, shape)
+    shape = _check_input_shape(input_shape)
+    make_head(task, tolerance)  # This reports a mistake in either before the slow trace.
+    mean = per_channel("mean", mean, shape)
+    std = per_channel("std", std, shape)
     scores = Scores(module, output)
     if getattr(scores.module, "num_classes", None) == 0 and task != "regression":
         raise ConversionError(
             "The module is a backbone without a head (num_classes is 0), so its outputs are "
-            'features and not classes. Add your head, or pass task="regression" to perturb them.'
+            'features and not classes. Add your head, or pass `task="regression"` to perturb them.'
         )
-    lowerer = _checked_lowering(scores, shape, mean, std)
-    graph, weights, task = _to_graph(lowerer, scores.module, shape, task)
+    lowerer = _trace_and_lower(scores, shape, mean, std)
+    logits, task = _find_logits(lowerer.builder, lowerer.output, task)
+    graph, weights = _build_graph(lowerer, scores.module, shape, logits)
     return Classifier(
         graph,
         weights,
@@ -162,3 +103,95 @@ def convert(
         task=task,
         tolerance=tolerance,
     )
+
+
+def _check_input_shape(input_shape: Sequence[int]) -> Shape:
+    shape = tuple(input_shape)
+    looks_channels_first = len(shape) == 3 and shape[0] <= 4 < shape[1] and shape[1] == shape[2]
+    if len(shape) != 3 or min(shape) < 1 or looks_channels_first:
+        raise ValueError(f"input_shape is (height, width, channels) of one image, not {shape}.")
+    if shape[0] * shape[1] > MAX_INPUT_PIXELS:
+        raise ValueError(f"A model takes up to {MAX_INPUT_PIXELS:,} pixels, not {shape[:2]}.")
+    return shape
+
+
+def _trace_and_lower(
+    scores: Scores, shape: Shape, mean: Sequence[float], std: Sequence[float]
+) -> Lowerer:
+    """Lower a trace that has the module's scores and the module's gradient.
+
+    A plain trace ignores `no_grad`, and the `backward` of autograd Functions. A second kind keeps
+    both. The likelier kind is tried first. If both fail, the first one's error is raised.
+    """
+    images = (sample_images(shape, 2) - np.array(mean, np.float32)) / np.array(std, np.float32)
+    with as_conversion_error(shape, "The module fails"), torch.inference_mode(False):
+        check = SelfCheck(scores, pixels_for(scores, images))
+    functions = check.autograd_functions
+
+    def trace(*, keep_gradient: bool) -> tuple[ExportedProgram, Lowerer]:
+        program = export(scores, shape, check.constant_reads, functions if keep_gradient else None)
+        with torch.no_grad():
+            return program, Lowerer(program, shape)
+
+    def verified(program: ExportedProgram, lowerer: Lowerer) -> Lowerer:
+        check.verify(program)
+        return lowerer
+
+    if functions:
+        try:
+            return verified(*trace(keep_gradient=True))
+        except ConversionError as error:
+            first_error = error
+        # The plain trace serves a `backward` that cannot be traced, if it is the true derivative.
+        with suppress(ConversionError):
+            return verified(*trace(keep_gradient=False))
+        names = ", ".join(function.__qualname__ for function in functions)
+        raise type(first_error)(f"{first_error} The module has its own autograd Function: {names}.")
+
+    plain_trace = trace(keep_gradient=False)
+    try:
+        return verified(*plain_trace)
+    except ConversionError as error:
+        first_error = error
+    # The gradients may differ because a part of the module runs under `no_grad`.
+    with suppress(ConversionError):
+        return verified(*trace(keep_gradient=True))
+    raise first_error
+
+
+def _find_logits(b: Builder, scores: object, task: TaskName | None) -> tuple[str, TaskName | None]:
+    """Return the node of the (batch, outputs) logits behind the module's scores, and their task."""
+    if not isinstance(scores, Value):
+        raise ConversionError("The module's output does not depend on the image.")
+    if len(scores.order) > 1:
+        raise ConversionError(
+            f"The module returns shape {scores.shape} for one image; a classifier returns "
+            "(1, classes). Does it lack its head?"
+        )
+    output_count = max(scores.shape, default=1)
+    last = b.nodes.get(scores.node)
+    while last and last.op in ("reshape", "cast"):
+        last = b.nodes.get(str(last.inputs[0]))
+    logits = scores.node
+    # The head applies a softmax or sigmoid itself, and a second would flatten the probabilities.
+    if last and last.op in ("softmax", "sigmoid") and task != "regression":
+        if last.op == "softmax" and task == "multilabel":
+            raise ConversionError(
+                "The module ends in a softmax, so its labels are not independent."
+            )
+        logits = str(last.inputs[0])
+        if last.op == "sigmoid" and output_count > 1 and task is None:
+            task = "multilabel"
+    return b.arrange(Value.of(logits, (output_count,), (0,)), (0,)), task
+
+
+def _build_graph(
+    lowerer: Lowerer, module: nn.Module, shape: Shape, logits: str
+) -> tuple[Graph, dict[str, Array]]:
+    """Return the graph and its weights, without whatever the node `logits` does not depend on."""
+    builder = lowerer.builder
+    nodes, weights = prune(builder.nodes.values(), builder.weights, [logits])
+    kept = {INPUT, *(node.name for node in nodes)}
+    layers = tuple(layer for layer in lowerer.layers(module) if layer.node in kept)
+    buffers = tuple(name for name in builder.buffers if name in weights)
+    return Graph(shape, nodes, logits, layers, buffers), weights

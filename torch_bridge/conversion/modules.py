@@ -1,6 +1,6 @@
 """Running a user's module as a classifier, without changing it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -9,38 +9,46 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from jaxperturb.types import AnyArray
 from torch_bridge.errors import ConversionError
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode for a while; afterwards each submodule is back in its own mode."""
-    modes = {submodule: submodule.training for submodule in module.modules()}
+    """Put a module in eval mode, and afterwards put each submodule back in the mode it had."""
+    was_training = {submodule: submodule.training for submodule in module.modules()}
     try:
-        if any(modes.values()):
+        if any(was_training.values()):
             module.eval()
         yield
     finally:
-        for submodule, training in modes.items():
+        for submodule, training in was_training.items():
             submodule.training = training
 
 
-def example_input(module: nn.Module, input_shape: Sequence[int]) -> torch.Tensor:
-    """One black image, of the type and on the device of the module's weights."""
+def _first_weight(module: nn.Module) -> torch.Tensor:
+    """A tensor of the floating-point type, and on the device, that the module computes with."""
     tensors = chain(module.parameters(), module.buffers())
-    like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
+def example_input(module: nn.Module, input_shape: Sequence[int]) -> torch.Tensor:
+    """A batch of one black (H, W, C) image, as the module takes it."""
     height, width, channels = input_shape
-    return like.new_zeros(1, channels, height, width)
+    return _first_weight(module).new_zeros(1, channels, height, width)
 
 
-def pixels_for(module: nn.Module, images: Any) -> torch.Tensor:
-    """(..., H, W, C) arrays as the module takes them."""
-    return example_input(module, (1, 1, 1)).new_tensor(images).movedim(-1, -3).contiguous()
+def pixels_for(module: nn.Module, images: AnyArray) -> torch.Tensor:
+    """Copy (..., H, W, C) images to a (..., C, H, W) tensor of the module's type and device."""
+    return _first_weight(module).new_tensor(images).movedim(-1, -3).contiguous()
 
 
-def _pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
-    if key is not None and isinstance(output, torch.Tensor):
-        raise ConversionError(f"The module returns one tensor, so it has no output {key!r}.")
+def pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
+    """The class scores in whatever a module returns: at `key`, or with None the only candidate."""
+    if isinstance(output, torch.Tensor):
+        if key is not None:
+            raise ConversionError(f"The module returns one tensor, so it has no output {key!r}.")
+        return output
     if key is not None:
         try:
             return output[key]
@@ -48,8 +56,6 @@ def _pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
             raise ConversionError(
                 f"The module returns a {type(output).__name__}, which has no output {key!r}."
             ) from None
-    if isinstance(output, torch.Tensor):
-        return output
     if hasattr(output, "logits"):
         return output.logits
     if not isinstance(output, Mapping | Sequence):
@@ -58,18 +64,18 @@ def _pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
     if "logits" in fields:
         return fields["logits"]
     tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
-    matrices = [value for value in tensors.values() if value.ndim == 2 or len(tensors) == 1]
-    if len(matrices) != 1:
-        shapes = {name: tuple(value.shape) for name, value in tensors.items()}
+    candidates = [tensor for tensor in tensors.values() if tensor.ndim == 2 or len(tensors) == 1]
+    if len(candidates) != 1:
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         raise ConversionError(
             f"The module returns several tensors, {shapes}. Say which one holds the class scores "
-            "with output= (--output)."
+            "with `output`."
         )
-    return matrices[0]
+    return candidates[0]
 
 
 class Scores(nn.Module):
-    """The class scores of `module`, whatever container they come in."""
+    """Wraps a module so that it returns only its class scores. See `pick_scores` for `output`."""
 
     def __init__(self, module: nn.Module, output: int | str | None = None) -> None:
         super().__init__()
@@ -80,37 +86,41 @@ class Scores(nn.Module):
         self.training = False
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _pick_scores(self.module(x), self.output)
+        return pick_scores(self.module(x), self.output)
 
 
-class _WatchEnding(TorchFunctionMode):
-    """Remembers the argument and the result of the last softmax or sigmoid."""
+class _RecordLastActivation(TorchFunctionMode):
+    """Records the argument and the result of the last softmax or sigmoid."""
 
-    last: tuple[torch.Tensor, torch.Tensor] | None = None
+    last_call: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func.__name__ in ("softmax", "sigmoid") and args:
-            self.last = args[0], result
+            self.last_call = args[0], result
         return result
 
 
 class Logits(Scores):
-    """PyTorch's side of what `convert` makes of the scores: (N, classes) logits."""
+    """Wraps a module so that it returns the same (N, classes) logits as its converted form.
+
+    As in `convert`, a final softmax or sigmoid is dropped, and one binary score z becomes (0, z).
+    """
 
     def __init__(self, module: nn.Module, output: int | str | None, task: str | None) -> None:
         super().__init__(module, output)
         self.task = task
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with _WatchEnding() as watch:
+        with _RecordLastActivation() as recorder:
             scores = super().forward(x).reshape(len(x), -1)
         if self.task == "regression":
             return scores
-        if watch.last and torch.equal(watch.last[1].flatten(), scores.flatten()):
-            scores = watch.last[0].reshape(scores.shape)
-        return (
-            nn.functional.pad(scores, (1, 0))
-            if scores.shape[1] == 1 and self.task != "multilabel"
-            else scores
-        )
+        if recorder.last_call:
+            logits, probabilities = recorder.last_call
+            if torch.equal(probabilities.flatten(), scores.flatten()):
+                scores = logits.reshape(scores.shape)
+        is_binary = scores.shape[1] == 1 and self.task != "multilabel"
+        return nn.functional.pad(scores, (1, 0)) if is_binary else scores

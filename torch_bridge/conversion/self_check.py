@@ -1,253 +1,230 @@
-"""The check in every conversion: the traced program against the module, both run by PyTorch."""
+"""The check in every conversion: the trace must give the module's scores and input gradient.
 
-import operator
+Both sides run in PyTorch, so nothing is compiled. `torch_bridge.compare` checks the JAX side.
+"""
+
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.autograd import Function
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
-from torch_bridge.conversion.constant_reads import Answers, RecordReads
-from torch_bridge.conversion.lowering.program import module_calls
+from torch_bridge.conversion.constant_reads import RecordedReads, RecordReads
+from torch_bridge.conversion.custom_gradients import find_autograd_functions
+from torch_bridge.conversion.interpreter import CallId, ProgramInterpreter, safe_to_run
+from torch_bridge.conversion.lowering.program import describe_module
 from torch_bridge.conversion.modules import Scores, evaluating
-from torch_bridge.conversion.own_gradients import CUSTOM_BACKWARD, functions_behind
 from torch_bridge.conversion.precision import full_float32
 from torch_bridge.errors import ConversionError
 from torch_bridge.report import LOOSEST_GRADIENT_TOLERANCE, image_errors, largest_error
 
-# A module that touches a random generator runs this often, in case only some draws matter.
+# A module that uses a random generator runs this many times, in case only some draws matter.
 _RANDOM_RUNS = 32
-# A module's name, and which of its calls.
-_Call = tuple[str, int]
+# Relative tolerances that only locate a fault, once the scores or the gradient have shown one.
+_OUTPUT_TOLERANCE = 1e-6
+_GRADIENT_TOLERANCE = 1e-3
 
 
-def _summary(tensor: Tensor) -> np.ndarray:
-    """Enough of a tensor to tell where two runs part: its size, its norm, and that of a part."""
+class _Summary(NamedTuple):
+    """Enough of a tensor to tell whether two runs differ in it."""
+
+    size: int
+    norm: float
+    # Of every seventh entry. Unlike the norm of all, it changes if the entries are only permuted.
+    sample_norm: float
+
+
+def _summarize(tensor: Tensor) -> _Summary:
     values = tensor.detach().float().flatten()
-    return np.array([values.numel(), float(values.norm()), float(values[::7].norm())])
+    return _Summary(values.numel(), float(values.norm()), float(values[::7].norm()))
 
 
-def _array(tensor: Tensor) -> np.ndarray:
+def _differ(first: _Summary | None, second: _Summary | None, tolerance: float) -> bool:
+    """Whether two summaries show a difference. None stands for a gradient of zeros."""
+    if first is None or second is None:
+        return any(summary is not None and summary.norm > 0 for summary in (first, second))
+    if first.size != second.size:
+        return False  # The two runs recorded different tensors, which says nothing.
+    return not np.allclose(first, second, rtol=tolerance, atol=0, equal_nan=True)
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", torch.float32).nan_to_num().numpy()
 
 
 @dataclass
-class _Pass:
-    """One image's scores and input gradient, and summaries of both at each module call."""
+class _Recording:
+    """One forward and backward pass on one image.
 
-    scores: Any = None
-    gradient: np.ndarray | None = None
-    outputs: dict[_Call, np.ndarray] = field(default_factory=dict)
-    gradients: dict[_Call, np.ndarray] = field(default_factory=dict)
+    Attributes:
+        scores: The class scores.
+        input_gradient: That of a fixed random combination of the scores, or None if there is none.
+        outputs: A summary of the output of each submodule call.
+        gradients: A summary of the gradient at each of those outputs.
+    """
 
-    def record(self, calls: Sequence[_Call], output: Any) -> None:
+    scores: np.ndarray = field(init=False)
+    input_gradient: np.ndarray | None = None
+    outputs: dict[CallId, _Summary] = field(default_factory=dict)
+    gradients: dict[CallId, _Summary] = field(default_factory=dict)
+
+    def record(self, calls: Sequence[CallId], output: object) -> None:
+        """Record `output`, and later its gradient, as the latest result of each of `calls`."""
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return
 
         def record_gradient(gradient: Tensor | None) -> None:
-            if gradient is not None:  # a call's output is the first of its values to get one
-                self.gradients = dict.fromkeys(calls, _summary(gradient)) | self.gradients
+            if gradient is None:
+                return
+            summary = _summarize(gradient)
+            for call in calls:
+                # Of all the values within a call, its output is the first to get a gradient.
+                self.gradients.setdefault(call, summary)
 
-        with torch._C.DisableTorchFunction():  # these reads are not the module's own
-            self.outputs |= dict.fromkeys(calls, _summary(output))
+        with torch._C.DisableTorchFunction():  # `RecordReads` must not see our own reads.
+            self.outputs |= dict.fromkeys(calls, _summarize(output))
             if output.requires_grad:
                 output.register_hook(record_gradient)
 
-    def run(self, function: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
+    def run(self, function: Callable[[Tensor], Tensor], image: Tensor) -> None:
+        """Fill in the scores and the input gradient of `function` on a batch of one image."""
         x = image.clone().requires_grad_()
-        scores = function(x.clone())  # which the module may change in place
-        self.scores = _array(scores)
+        scores = function(x.clone())  # The module may change its input in place.
+        self.scores = _to_numpy(scores)
         weights = np.random.default_rng(0).standard_normal(scores.shape)
         try:
             (gradient,) = torch.autograd.grad(scores, x, scores.new_tensor(weights))
-            self.gradient = _array(gradient)
-        except RuntimeError:  # all of it runs under `no_grad`, or PyTorch has no derivative for it
-            self.gradient = None
-        return scores
+        except RuntimeError:  # It all runs under `no_grad`, or PyTorch has no derivative for it.
+            return
+        self.input_gradient = _to_numpy(gradient)
 
 
-def _random_states() -> tuple:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()
+def _first_wrong_output(expected: _Recording, traced: _Recording) -> CallId | None:
+    for call, summary in expected.outputs.items():
+        if call in traced.outputs and _differ(summary, traced.outputs[call], _OUTPUT_TOLERANCE):
+            return call
+    return None
+
+
+def _last_right_gradient(expected: _Recording, traced: _Recording) -> CallId | None:
+    """Going backward, the fault lies in the last module whose output has the right gradient."""
+    last_right = None
+    for call in reversed([call for call in expected.outputs if call in traced.outputs]):
+        if _differ(expected.gradients.get(call), traced.gradients.get(call), _GRADIENT_TOLERANCE):
+            break
+        last_right = call
+    return last_right
+
+
+def _random_state() -> str:
+    """The state of Python's, NumPy's and PyTorch's global generators, in a comparable form."""
+    return str((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()))
 
 
 @contextmanager
-def _differentiable() -> Iterator[None]:
+def _with_exact_gradients() -> Iterator[None]:
+    """Turn autograd on, whatever mode the caller is in, and reduced precision off."""
     with torch.inference_mode(False), torch.enable_grad(), full_float32():
         yield
 
 
-def _usable(tensor: Any, *, is_buffer: bool) -> Any:
-    """Autograd refuses tensors from inference mode, and a forward pass may change a buffer."""
-    must_copy = isinstance(tensor, Tensor) and (is_buffer or tensor.is_inference())
-    return tensor.detach().clone() if must_copy else tensor
-
-
-class _OwnBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, y: Tensor, x: Tensor, rule: Callable[[Tensor], Tensor]) -> Tensor:
-        context.rule = rule
-        return y.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, context.rule(gradient), None
-
-
-class _ProgramRun(fx.Interpreter):
-    """Runs a traced program, with the backward passes that were traced into it."""
-
-    def __init__(self, program: ExportedProgram, found: _Pass) -> None:
-        super().__init__(program.graph_module)
-        self.program, self.found, self.extra_traceback = program, found, False
-        self._keys: dict[str, list[str]] = defaultdict(list)
-
-    def __call__(self, image: Tensor) -> Tensor:
-        signature = self.program.graph_signature
-        tensors = {**self.program.state_dict, **self.program.constants}
-        inputs = [
-            image
-            if spec.kind == InputKind.USER_INPUT
-            else _usable(tensors[str(spec.target)], is_buffer=spec.kind != InputKind.PARAMETER)
-            for spec in signature.input_specs
-        ]
-        kinds = [spec.kind for spec in signature.output_specs]
-        # A backward pass reads values after their last use in the forward pass.
-        self.garbage_collect_values = all(n.target != CUSTOM_BACKWARD for n in self.graph.nodes)
-        return self.run(*inputs)[kinds.index(OutputKind.USER_OUTPUT)]
-
-    def _backward(self, arriving: fx.Node, leaving: fx.Node, gradient: Tensor) -> Tensor:
-        values, node = {arriving: gradient}, arriving
-        while node is not leaving and node < leaving:
-            node = node.next
-            if node.op == "call_function":
-                given = fx.map_arg((node.args, node.kwargs), lambda n: values.get(n, self.env[n]))
-                values[node] = operator.call(node.target, *given[0], **given[1])  # type: ignore[arg-type]
-        return values.get(leaving, self.env[leaving])
-
-    def run_node(self, node: fx.Node) -> Any:
-        if node.target == CUSTOM_BACKWARD:
-            y, x, arriving, leaving = node.args
-            rule = partial(self._backward, arriving, leaving)  # type: ignore[arg-type]
-            result = _OwnBackward.apply(self.env[y], self.env[x], rule)  # type: ignore[index]
-        elif node.target == torch.ops.aten.copy.default:  # only `copy_` has a derivative
-            like, values, *_ = self.fetch_args_kwargs_from_env(node)[0]
-            result = like.clone().copy_(values)
-        else:
-            result = super().run_node(node)
-        calls = []
-        for key, name, _ in module_calls(node):
-            if key not in self._keys[name]:
-                self._keys[name].append(key)
-            calls.append((name, self._keys[name].index(key)))
-        self.found.record(calls, result)
-        return result
-
-
-def _differ(first: np.ndarray | None, second: np.ndarray | None, tolerance: float) -> bool:
-    """Of two summaries. A missing gradient is one of zeros, and other sizes are other tensors."""
-    if first is None or second is None:
-        return any(own is not None and own[1] > 0 for own in (first, second))
-    return first[0] == second[0] and not np.allclose(first, second, tolerance, 0, equal_nan=True)
-
-
 class SelfCheck:
-    """Runs the module on two images. `verify` then holds a traced program to what it did.
+    """Runs the module on two images and records what it does. `verify` then checks a trace.
 
     Attributes:
-        functions: The module's own autograd Functions.
-        answers: What the module read from tensors that do not depend on the image.
+        autograd_functions: The module's own autograd Functions.
+        constant_reads: What the module read from tensors that do not depend on the image.
     """
 
     def __init__(self, scores: Scores, images: Tensor) -> None:
-        self._scores, self._images = scores, images
+        self._scores = scores
+        self._images = images
         self._tolerance = max(1e-4, 8 * torch.finfo(images.dtype).eps)
-        self.functions: list[Any] = []
-        self.answers: Answers = {}
-        with _differentiable(), evaluating(scores):
-            self._state = {
-                name: _usable(tensor, is_buffer=not isinstance(tensor, nn.Parameter))
+        self.autograd_functions: list[type[Function]] = []
+        self.constant_reads: RecordedReads = {}
+        with _with_exact_gradients(), evaluating(scores):
+            self._weights = {
+                name: safe_to_run(tensor, is_buffer=not isinstance(tensor, nn.Parameter))
                 for name, tensor in (*scores.named_parameters(), *scores.named_buffers())
             }
-            before = str(_random_states())
-            self._passes = [self._run_module(0), self._run_module(1)]
-            if str(_random_states()) != before:
-                self._passes += [self._run_module(run) for run in range(2, _RANDOM_RUNS)]
+            state_before = _random_state()
+            self._recordings = [self._run_module(0), self._run_module(1)]
+            if _random_state() != state_before:
+                self._recordings += [self._run_module(run) for run in range(2, _RANDOM_RUNS)]
 
-    def _run_module(self, run: int) -> _Pass:
-        found, calls = _Pass(), Counter[str]()
+    def _run_module(self, run: int) -> _Recording:
+        """Record one pass. Runs alternate between the two images."""
+        recording = _Recording()
+        call_counts = Counter[str]()
 
-        def record(name: str, submodule: nn.Module, inputs: Any, output: Any) -> None:
-            found.record([(name, calls[name])], output)
-            calls[name] += 1
+        def record(name: str, submodule: nn.Module, inputs: object, output: object) -> None:
+            recording.record([CallId(name, call_counts[name])], output)
+            call_counts[name] += 1
 
-        def call(x: Tensor) -> Tensor:
-            with RecordReads(x) as reads:
-                scores = torch.func.functional_call(self._scores, self._state, x)
+        def forward(x: Tensor) -> Tensor:
+            with RecordReads(x) as recorder:
+                scores = torch.func.functional_call(self._scores, self._weights, x)
             if run == 0:
-                self.answers, self.functions = reads.answers, functions_behind(scores)
+                self.constant_reads = recorder.constant_reads
+                self.autograd_functions = find_autograd_functions(scores)
             return scores
 
         with ExitStack() as hooks:
             for name, submodule in self._scores.module.named_modules():
-                if not isinstance(submodule, torch.jit.ScriptModule):  # which takes no hooks
+                if not isinstance(submodule, torch.jit.ScriptModule):  # These take no hooks.
                     hooks.enter_context(submodule.register_forward_hook(partial(record, name)))
-            found.run(call, self._images[run % 2, None])
-        return found
-
-    def _place(self, call: _Call | None) -> str:
-        name = call[0] if call else ""
-        kind = type(self._scores.module.get_submodule(name)).__name__
-        return f"module {name!r} ({kind})" if name else f"the model's own forward ({kind})"
-
-    def _first_other_output(self, own: _Pass, traced: _Pass) -> _Call | None:
-        for call, summary in own.outputs.items():
-            if call in traced.outputs and _differ(summary, traced.outputs[call], 1e-6):
-                return call
-        return None
-
-    def _last_right_gradient(self, own: _Pass, traced: _Pass) -> _Call | None:
-        """Going backward, the fault lies in the last module whose output has the right gradient."""
-        right = None
-        for call in reversed([call for call in own.outputs if call in traced.outputs]):
-            if _differ(own.gradients.get(call), traced.gradients.get(call), 1e-3):
-                break
-            right = call
-        return right
+            recording.run(forward, self._images[run % 2, None])
+        return recording
 
     def verify(self, program: ExportedProgram) -> None:
-        """Raise a `ConversionError` that names the place, if the program is another function."""
-        traced = [_Pass(), _Pass()]
-        with _differentiable():
-            for found, image in zip(traced, self._images, strict=True):
-                found.run(_ProgramRun(program, found), image[None])
-        for run, own in enumerate(self._passes):
-            if not largest_error(traced[run % 2].scores, own.scores) <= self._tolerance:
+        """Raise a `ConversionError` that names the submodule, if the trace is not the module."""
+        traced = [_Recording(), _Recording()]
+        with _with_exact_gradients():
+            for recording, image in zip(traced, self._images, strict=True):
+                recording.run(ProgramInterpreter(program, recording.record), image[None])
+        self._verify_scores(traced)
+        self._verify_gradients(traced)
+
+    def _verify_scores(self, traced: Sequence[_Recording]) -> None:
+        for run, expected in enumerate(self._recordings):
+            actual = traced[run % 2]
+            agree = largest_error(actual.scores, expected.scores) <= self._tolerance
+            if not agree:
                 raise ConversionError(
-                    "The module's scores are not those of its trace. They part in "
-                    f"{self._place(self._first_other_output(own, traced[run % 2]))}. Does it draw "
+                    "The module's scores are not those of its trace. They first differ in "
+                    f"{self._describe(_first_wrong_output(expected, actual))}. Does it draw "
                     "from `random` or NumPy in eval mode, change from call to call, or compute "
                     "outside PyTorch? A trace would freeze that."
                 )
-        errors = [
-            image_errors(
-                0 * own.gradient if ours.gradient is None else ours.gradient, own.gradient
-            )[0]
-            for own, ours in zip(self._passes, traced, strict=False)
-            if own.gradient is not None
-        ]
-        # One image may lie on a kink, where rounding decides. A fault shows on both.
-        if errors and min(errors) > max(LOOSEST_GRADIENT_TOLERANCE, self._tolerance):
+
+    def _verify_gradients(self, traced: Sequence[_Recording]) -> None:
+        errors = []
+        for expected, actual in zip(self._recordings, traced, strict=False):
+            if expected.input_gradient is None:
+                continue
+            gradient = actual.input_gradient
+            if gradient is None:
+                gradient = np.zeros_like(expected.input_gradient)
+            errors += image_errors(gradient, expected.input_gradient)
+        # One image may lie on a non-smooth point, where rounding decides. A fault shows on both.
+        error = min(errors, default=0)
+        if error > max(LOOSEST_GRADIENT_TOLERANCE, self._tolerance):
+            culprit = _last_right_gradient(self._recordings[0], traced[0])
             raise ConversionError(
-                f"The module's gradient is {min(errors):.0%} away from that of its trace. They "
-                f"part in {self._place(self._last_right_gradient(self._passes[0], traced[0]))}. A "
-                "trace keeps no hook on gradients and no write to `.data`. Remove it, or write it "
-                "as the `backward` of a torch.autograd.Function, which is kept."
+                f"The module's gradient is {error:.0%} away from that of its trace. They first "
+                f"differ in {self._describe(culprit)}. A trace keeps no hook on gradients and no "
+                "write to `.data`. Remove it, or write it as the `backward` of a "
+                "torch.autograd.Function, which is kept."
             )
+
+    def _describe(self, call: CallId | None) -> str:
+        name = call.name if call else ""
+        return describe_module(name, type(self._scores.module.get_submodule(name)).__name__)

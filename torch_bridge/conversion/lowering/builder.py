@@ -1,10 +1,10 @@
-"""Builds a graph while tracking how each PyTorch tensor is laid out in it.
+"""Building a graph, while tracking how each PyTorch tensor is laid out in it.
 
-The model is traced on one image, and every array in the graph gains a leading batch axis. So
-any batch size runs, and no image can affect another.
+The model is traced on one image, and every array in the graph gains a leading batch axis. So any
+batch size runs, and no image can affect another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -17,26 +17,39 @@ from jaxperturb.model.graph.structure import prune
 from torch_bridge.tensors import to_jax
 
 Shape = tuple[int, ...]
+Axes = tuple[int, ...]
 
 
 class NotLowerable(Exception):
-    """A lowering cannot serve these arguments. The message completes "the operator X ..."."""
+    """A lowering cannot handle these arguments. The message completes "The operator X ..."."""
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    """The axes whose size is not 1."""
+    return [axis for axis, size in enumerate(shape) if size != 1]
 
 
 @dataclass(frozen=True)
 class Value:
     """A tensor that depends on the image.
 
-    `shape` is PyTorch's. `order` lists the axes longer than 1 from outermost to innermost in the
-    array `node`, so permuting axes, and most reshapes, cost nothing until an operator needs them.
+    Permuting its axes, and most reshapes, only change `shape` and `order`. No data moves until an
+    operator needs another order, so a network stays channels-last throughout.
+
+    Attributes:
+        node: The name of the graph's node that holds the data.
+        shape: The shape in PyTorch, for a batch of one image.
+        order: The axes longer than 1, from outermost to innermost in the node's array. A feature
+            map of shape (1, C, H, W) that is stored channels-last has the order (2, 3, 1).
     """
 
     node: str
     shape: Shape
-    order: Shape
+    order: Axes
 
     @classmethod
     def of(cls, node: str, shape: Sequence[int], order: Sequence[int]) -> "Value":
+        """Make a Value from an `order` that may also list axes of size 1."""
         return cls(node, tuple(shape), tuple(axis for axis in order if shape[axis] != 1))
 
     @property
@@ -44,15 +57,22 @@ class Value:
         return len(self.shape)
 
     def sizes(self, axes: Sequence[int]) -> Shape:
+        """The size of each of `axes`."""
         return tuple(self.shape[axis] for axis in axes)
 
-    def order_with(self, axes: Sequence[int]) -> Shape:
-        """The present order, extended to hold `axes`."""
+    def order_with(self, axes: Iterable[int]) -> Axes:
+        """The present order, with those of `axes` that it lacks put in front."""
         return (*(axis for axis in axes if axis not in self.order), *self.order)
 
+    def order_ending_in(self, last: int) -> Axes:
+        """The present order, with the axis `last` moved to the innermost place."""
+        return (*(axis for axis in self.order if axis != last), last)
+
     def with_rank(self, ndim: int) -> "Value":
+        """Add leading axes of size 1, as broadcasting does, until there are `ndim` axes."""
         added = ndim - self.ndim
-        return Value(self.node, (1,) * added + self.shape, tuple(a + added for a in self.order))
+        order = tuple(axis + added for axis in self.order)
+        return Value(self.node, (1,) * added + self.shape, order)
 
 
 @dataclass(frozen=True)
@@ -62,87 +82,114 @@ class Complex:
     parts: Value
 
 
+# A tensor that depends on the image, or a constant one.
 Operand = Value | torch.Tensor
 
 
 class Builder:
-    """Collects the nodes and weights of a graph."""
+    """Collects the nodes and weights of a graph.
+
+    Attributes:
+        input: The image.
+        nodes: The nodes so far, by name, in running order.
+        weights: The constants so far, by name.
+        buffers: The names of the weights that are not trained, and so get no gradient.
+        parameter_names: The state-dict keys of the module's parameters.
+        traced_result: What the operator that is being lowered returned in the trace: tensors with
+            the right shapes and types, but no values.
+        reads_parameters: Whether that operator reads a constant that derives from a parameter.
+    """
 
     def __init__(self, input_shape: Shape) -> None:
         height, width, channels = input_shape
         self.input = Value.of(INPUT, (1, channels, height, width), (2, 3, 1))
-        # PyTorch's own stand-in for the result of the operator that is being lowered.
-        self.expected: Any = None
-        # Whether any constant that this operator reads follows from a parameter.
-        self.reads_parameters = False
-        self.parameters: set[str] = set()
-        self.buffers: list[str] = []
         self.nodes: dict[str, Node] = {}
         self.weights: dict[str, jax.Array] = {}
-        self._shapes = {INPUT: input_shape}
+        self.buffers: list[str] = []
+        self.parameter_names: set[str] = set()
+        self.traced_result: Any = None
+        self.reads_parameters = False
+        self._node_shapes = {INPUT: input_shape}
         self._tensor_names: dict[Operand, str] = {}
-        self._stored: dict[tuple, str] = {}
-        self._emitted: dict[tuple, str] = {}
+        self._weights_by_layout: dict[tuple, str] = {}
+        self._nodes_by_call: dict[tuple, str] = {}
 
     def name_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        """Record a constant's state-dict key, under which `weight` will store it."""
         self._tensor_names[tensor] = name
 
-    def emit(self, op: str, inputs: Sequence[str | float], shape: Shape, **settings: Any) -> str:
-        """Add a node, or find its twin, and return its name."""
-        call = op, tuple(inputs), tuple(shape), tuple(settings.items())
-        if call not in self._emitted:
-            name = self._emitted[call] = f"{op}#{len(self.nodes)}"
-            self.nodes[name] = Node(name, *call)
-            self._shapes[name] = tuple(shape)
-        return self._emitted[call]
+    def emit(self, op: str, inputs: Sequence[str | float], shape: Shape, **settings: object) -> str:
+        """Add a node, unless an equal one exists, and return its name.
 
-    def traced_shape(self, name: str) -> Shape:
-        """The shape that a node really comes out with, by running the graph so far abstractly."""
+        `shape` is that of the node's array, without the batch axis.
+        """
+        call = op, tuple(inputs), tuple(shape), tuple(settings.items())
+        if call not in self._nodes_by_call:
+            name = f"{op}#{len(self.nodes)}"
+            self.nodes[name] = Node(name, *call)
+            self._node_shapes[name] = tuple(shape)
+            self._nodes_by_call[call] = name
+        return self._nodes_by_call[call]
+
+    def actual_shape(self, name: str) -> Shape:
+        """The shape that JAX gives a node, which may not be the one that was declared for it."""
         nodes, weights = prune(self.nodes.values(), self.weights, [name])
-        graph = Graph(self._shapes[INPUT], nodes, name)
+        graph = Graph(self._node_shapes[INPUT], nodes, name)
         image = jax.ShapeDtypeStruct((1, *graph.input_shape), "float32")
         return jax.eval_shape(graph, weights, image).shape[1:]
 
-    def view(self, tensor: Operand, shape: Sequence[int]) -> torch.Tensor:
-        """Reshape a constant, keeping its name."""
-        reshaped = _constant(tensor).reshape(tuple(shape))
+    def reshape_constant(self, tensor: Operand, shape: Sequence[int]) -> torch.Tensor:
+        """Reshape a constant, which keeps its name."""
+        reshaped = _require_constant(tensor).reshape(tuple(shape))
         if tensor in self._tensor_names:
             self.name_tensor(reshaped, self._tensor_names[tensor])
         return reshaped
 
     def weight(self, tensor: Operand, axes: Sequence[int] = (), shape: Shape | None = None) -> str:
-        """Store a constant, permuted and reshaped, under its state-dict key if it has one."""
-        array = _constant(tensor).permute(tuple(axes or range(tensor.ndim)))
-        name = self._tensor_names.get(tensor)
-        layout = name, tensor.shape, tuple(axes), shape
-        if name is not None and layout in self._stored:
-            return self._stored[layout]
-        is_trained = self.reads_parameters if name is None else name in self.parameters
-        if name is None or name in self.weights:
-            name = f"{name or 'constant'}#{len(self.weights)}"
+        """Store a constant, permuted by `axes` and then reshaped to `shape`, and return its name.
+
+        The name is its state-dict key. A constant without a key, or a second layout of one with a
+        key, also gets "#" and a number.
+        """
+        array = _require_constant(tensor).permute(tuple(axes or range(tensor.ndim)))
+        key = self._tensor_names.get(tensor)
+        layout = key, tensor.shape, tuple(axes), shape
+        if key is not None and layout in self._weights_by_layout:
+            return self._weights_by_layout[layout]
+        if key is None or key in self.weights:
+            name = f"{key or 'constant'}#{len(self.weights)}"
+        else:
+            name = key
+        is_trained = self.reads_parameters if key is None else key in self.parameter_names
         if not is_trained:
             self.buffers.append(name)
         if array.dtype != torch.bool:
             array = array.float() if array.is_floating_point() else array.int()
-        self._stored[layout], self.weights[name] = name, to_jax(array.reshape(shape or array.shape))
+        self.weights[name] = to_jax(array.reshape(shape or array.shape))
+        self._weights_by_layout[layout] = name
         return name
 
-    def reshaped(self, node: str, shape: Shape) -> str:
-        if self._shapes[node] == shape:
+    def reshape_node(self, node: str, shape: Shape) -> str:
+        """The name of a node that holds the data of `node` in this shape."""
+        if self._node_shapes[node] == shape:
             return node
         return self.emit("reshape", [node], shape, to=shape)
 
     def arrange(self, x: Operand, order: Sequence[int]) -> str:
-        """The name of an array (batch, *axes of `x` in `order`). Axes left out must have size 1."""
+        """Lay `x` out as an array (batch, *axes in `order`), and return that array's name.
+
+        Axes that `order` leaves out must have size 1. A constant gets a batch axis of size 1.
+        """
         if isinstance(x, torch.Tensor):
-            rest = [axis for axis in range(x.ndim) if axis not in order]
-            return self.weight(x, [*rest, *order], (1, *(x.shape[axis] for axis in order)))
-        wanted = tuple(axis for axis in order if x.shape[axis] != 1)
-        if wanted != x.order:
-            source = self.reshaped(x.node, x.sizes(x.order))
-            axes = (0, *(1 + x.order.index(axis) for axis in wanted))
-            x = replace(x, node=self.emit("transpose", [source], x.sizes(wanted), axes=axes))
-        return self.reshaped(x.node, x.sizes(order))
+            left_out = [axis for axis in range(x.ndim) if axis not in order]
+            return self.weight(x, [*left_out, *order], (1, *(x.shape[axis] for axis in order)))
+        node = x.node
+        new_order = tuple(axis for axis in order if x.shape[axis] != 1)
+        if new_order != x.order:
+            source = self.reshape_node(node, x.sizes(x.order))
+            axes = (0, *(1 + x.order.index(axis) for axis in new_order))
+            node = self.emit("transpose", [source], x.sizes(new_order), axes=axes)
+        return self.reshape_node(node, x.sizes(order))
 
     def apply(
         self,
@@ -150,39 +197,44 @@ class Builder:
         inputs: Sequence[str | float],
         shape: Sequence[int],
         order: Sequence[int],
-        **settings: Any,
+        **settings: object,
     ) -> Value:
-        """Emit a node whose result has PyTorch's `shape`, with its axes in `order`."""
+        """Add a node whose result has PyTorch's `shape`, and is stored with its axes in `order`."""
         node = self.emit(op, inputs, tuple(shape[axis] for axis in order), **settings)
         return Value.of(node, shape, order)
 
-    def elementwise(self, op: str, *operands: Operand | float, **settings: Any) -> Value:
-        """Broadcast the operands, in the layout of the largest one that depends on the image."""
+    def elementwise(self, op: str, *operands: Operand | float, **settings: object) -> Value:
+        """Add an elementwise node, with broadcasting.
+
+        The result is laid out like the largest operand that depends on the image.
+        """
         shape = torch.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands))
-        ranked = [self._with_rank(x, len(shape)) for x in operands]
-        lead = max((x for x in ranked if isinstance(x, Value)), key=lambda x: prod(x.shape))
+        aligned = [self._with_rank(x, len(shape)) for x in operands]
+        largest = max((x for x in aligned if isinstance(x, Value)), key=lambda x: prod(x.shape))
         if len(operands) == 1:
-            node = self.emit(op, [lead.node], self._shapes[lead.node], **settings)
-            return replace(lead, node=node)
-        order = lead.order_with([axis for axis, size in enumerate(shape) if size != 1])
-        inputs = [x if isinstance(x, int | float) else self.arrange(x, order) for x in ranked]
+            node = self.emit(op, [largest.node], self._node_shapes[largest.node], **settings)
+            return replace(largest, node=node)
+        order = largest.order_with(long_axes(shape))
+        inputs = [x if isinstance(x, int | float) else self.arrange(x, order) for x in aligned]
         return self.apply(op, inputs, shape, order, **settings)
 
-    def along(self, op: str, x: Value, dim: int, size: int, *extra: str, **settings: Any) -> Value:
-        """Apply an operator along one axis, which comes out with `size` entries."""
+    def along(
+        self, op: str, x: Value, dim: int, size: int, *weights: str, **settings: object
+    ) -> Value:
+        """Add a node that works along the axis `dim`, which comes out with `size` entries."""
         dim %= x.ndim
         order = x.order_with([dim])
         shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])
-        inputs = [self.arrange(x, order), *extra]
+        inputs = [self.arrange(x, order), *weights]
         return self.apply(op, inputs, shape, order, axis=1 + order.index(dim), **settings)
 
     def _with_rank(self, x: Operand | float, ndim: int) -> Operand | float:
         if isinstance(x, torch.Tensor):
-            return self.view(x, (1,) * (ndim - x.ndim) + x.shape)
+            return self.reshape_constant(x, (1,) * (ndim - x.ndim) + x.shape)
         return x.with_rank(ndim) if isinstance(x, Value) else x
 
 
-def _constant(x: Operand) -> torch.Tensor:
+def _require_constant(x: Operand) -> torch.Tensor:
     if isinstance(x, Value):
         raise NotLowerable("has weights that depend on the image")
     return x

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with real matrices.
+"""Fourier transforms, as matrix products with real matrices.
 
 At the size of a feature map that is faster than XLA's FFT, and no complex type enters the graph.
 """
@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from torch_bridge.conversion.lowering.builder import Builder, Complex, NotLowerable, Operand, Value
-from torch_bridge.conversion.lowering.layout import permute, reshape, select, stack
+from torch_bridge.conversion.lowering.indexing import select, stack
+from torch_bridge.conversion.lowering.layout import permute, reshape
 from torch_bridge.conversion.lowering.registry import lowers
 from torch_bridge.conversion.lowering.spatial import resample
 
@@ -17,23 +18,33 @@ MAX_LENGTH = 4096
 Signal = Value | Complex
 
 
-def _along(b: Builder, x: Signal, dim: int, transform: Callable) -> Signal:
-    """A linear map of one axis. Its matrix is PyTorch's own image of a basis."""
+def _apply_linear_map(
+    b: Builder, x: Signal, dim: int, transform: Callable[[torch.Tensor], torch.Tensor]
+) -> Signal:
+    """Apply PyTorch's linear `transform` along one axis of `x`, as a matrix product."""
+    # The last axis of `parts` holds the real and the imaginary part, or only the real one.
     parts = x.parts if isinstance(x, Complex) else reshape(b, x, (*x.shape, 1))
-    last = parts.ndim - 1
-    length, width = parts.shape[dim % last], parts.shape[last]
+    part_axis = parts.ndim - 1
+    dim %= part_axis
+    length = parts.shape[dim]
     if length > MAX_LENGTH:
         raise NotLowerable(f"transforms {length} values, and the limit is {MAX_LENGTH}")
-    basis = torch.eye(length * width, dtype=torch.float64)
-    images = transform(torch.view_as_complex(basis.view(-1, length, 2)) if width == 2 else basis)
-    matrix = torch.view_as_real(images.resolve_conj()) if images.is_complex() else images[..., None]
 
-    axes = [*(axis for axis in range(last) if axis != dim % last), dim % last, last]
-    others = parts.sizes(axes[:-2])
-    rows = reshape(b, permute(b, parts, axes), (*others, -1))
-    y = reshape(b, resample(b, rows, -1, matrix.flatten(1).float()), (*others, *matrix.shape[1:]))
-    y = permute(b, y, [axes.index(axis) for axis in range(last + 1)])
-    return Complex(y) if images.is_complex() else reshape(b, y, y.shape[:-1])
+    # Each row of the matrix is the transform of one unit vector.
+    basis = torch.eye(length * parts.shape[part_axis], dtype=torch.float64)
+    if isinstance(x, Complex):
+        basis = torch.view_as_complex(basis.view(-1, length, 2))
+    rows = transform(basis)
+    matrix = torch.view_as_real(rows.resolve_conj()) if rows.is_complex() else rows[..., None]
+
+    other_axes = [axis for axis in range(part_axis) if axis != dim]
+    other_sizes = parts.sizes(other_axes)
+    axes = [*other_axes, dim, part_axis]
+    vectors = reshape(b, permute(b, parts, axes), (*other_sizes, -1))
+    y = resample(b, vectors, -1, matrix.flatten(1).float())
+    y = reshape(b, y, (*other_sizes, *matrix.shape[1:]))
+    y = permute(b, y, [axes.index(axis) for axis in range(parts.ndim)])
+    return Complex(y) if rows.is_complex() else reshape(b, y, y.shape[:-1])
 
 
 def _transform(
@@ -44,18 +55,26 @@ def _transform(
     dims: Sequence[int] | None = None,
     norm: str | None = None,
 ) -> Signal:
-    """Only the last axis of a real transform is real: first on the way in, last on the way out."""
-    rank = x.parts.ndim - 1 if isinstance(x, Complex) else x.ndim
-    dims = dims or range(-len(sizes or range(rank)), 0)
-    names = [name.replace("r", "")] * (len(dims) - 1) + [name]
+    """Apply the transform `name`, such as "rfft", over several axes, one axis at a time."""
+    if not dims:
+        rank = x.parts.ndim - 1 if isinstance(x, Complex) else x.ndim
+        axis_count = len(sizes) if sizes else rank
+        dims = range(-axis_count, 0)
+    # A real transform is real only along its last axis, which "rfft" takes first and "irfft" last.
+    complex_name = name.replace("rfft", "fft")
+    names = [complex_name] * (len(dims) - 1) + [name]
     steps = list(zip(names, dims, sizes or [None] * len(dims), strict=True))
-    for step, dim, size in reversed(steps) if name == "rfft" else steps:
+    if name == "rfft":
+        steps.reverse()
+    for step_name, dim, size in steps:
         n = None if size == -1 else size
-        x = _along(b, x, dim, partial(getattr(torch.fft, step), n=n, norm=norm))
+        x = _apply_linear_map(b, x, dim, partial(getattr(torch.fft, step_name), n=n, norm=norm))
     return x
 
 
-def _register(name: str) -> None:
+def _register_transform(name: str) -> None:
+    """Register a transform's forms for one, two and any number of axes."""
+
     @lowers(f"fft_{name}", complex_numbers=True)
     def one_axis(
         b: Builder, x: Signal, n: int | None = None, dim: int = -1, norm: str | None = None
@@ -76,7 +95,7 @@ def _register(name: str) -> None:
 
 
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    _register(_name)
+    _register_transform(_name)
 
 
 @lowers("view_as_real", complex_numbers=True)

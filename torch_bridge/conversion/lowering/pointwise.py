@@ -1,8 +1,8 @@
 """Elementwise operators: arithmetic, logic, casts and activations."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf, prod
-from typing import Any
 
 import torch
 
@@ -10,8 +10,10 @@ from torch_bridge.conversion.lowering.builder import Builder, NotLowerable, Oper
 from torch_bridge.conversion.lowering.layout import reshape
 from torch_bridge.conversion.lowering.registry import lowers
 
-Number = Operand | float
+# A tensor of either kind, or a plain number.
+Argument = Operand | float
 
+# These have the same name in the graph, apart from an overload after the dot.
 _SAME_NAME = """
     relu hardsigmoid hardswish silu mish sigmoid tanh mul pow maximum minimum neg abs exp expm1 log
     log1p sqrt rsqrt reciprocal erf sin cos sign floor round.default detach eq ne lt le gt ge
@@ -26,16 +28,18 @@ _BITWISE = {
 }
 
 
-def _elementwise(op: str, b: Builder, *operands: Number) -> Value:
+def _elementwise(op: str, b: Builder, *operands: Argument) -> Value:
     return b.elementwise(op, *operands)
 
 
-for _name, _op in ({n: n.partition(".")[0] for n in _SAME_NAME.split()} | _RENAMED).items():
+for _name in _SAME_NAME.split():
+    lowers(_name)(partial(_elementwise, _name.partition(".")[0]))
+for _name, _op in _RENAMED.items():
     lowers(_name)(partial(_elementwise, _op))
 
 
-def _bitwise(op: str, b: Builder, *operands: Number) -> Value:
-    if b.expected.dtype != torch.bool:
+def _bitwise(op: str, b: Builder, *operands: Argument) -> Value:
+    if b.traced_result.dtype != torch.bool:
         raise NotLowerable("works on the bits of whole numbers")
     return b.elementwise(op, *operands)
 
@@ -44,34 +48,36 @@ for _name, _op in _BITWISE.items():
     lowers(_name)(partial(_bitwise, _op))
 
 
-def multiply(b: Builder, x: Number, y: Number) -> Number:
+def multiply(b: Builder, x: Argument, y: Argument) -> Argument:
+    """Compute `x * y`, with no node if both are constants or `y` is the number 1."""
     if isinstance(x, Value) or isinstance(y, Value):
-        return x if isinstance(y, int | float) and y == 1 else b.elementwise("mul", x, y)
+        is_one = isinstance(y, int | float) and y == 1
+        return x if is_one else b.elementwise("mul", x, y)
     return x * y
 
 
 @lowers("add")
-def _add(b: Builder, x: Number, y: Number, alpha: float = 1) -> Value:
+def _add(b: Builder, x: Argument, y: Argument, alpha: float = 1) -> Value:
     return b.elementwise("add", x, multiply(b, y, alpha))
 
 
 @lowers("sub")
-def _sub(b: Builder, x: Number, y: Number, alpha: float = 1) -> Value:
+def _sub(b: Builder, x: Argument, y: Argument, alpha: float = 1) -> Value:
     return b.elementwise("sub", x, multiply(b, y, alpha))
 
 
 @lowers("rsub")
-def _rsub(b: Builder, x: Number, y: Number, alpha: float = 1) -> Value:
+def _rsub(b: Builder, x: Argument, y: Argument, alpha: float = 1) -> Value:
     return _sub(b, y, x, alpha)
 
 
 @lowers("addcmul")
-def _addcmul(b: Builder, x: Number, y: Number, z: Number, value: float = 1) -> Value:
+def _addcmul(b: Builder, x: Argument, y: Argument, z: Argument, value: float = 1) -> Value:
     return _add(b, x, multiply(b, y, z), value)
 
 
 @lowers("div")
-def _div(b: Builder, x: Number, y: Number, rounding_mode: str | None = None) -> Value:
+def _div(b: Builder, x: Argument, y: Argument, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc":
         raise NotLowerable("rounds toward zero")
     quotient = b.elementwise("div", x, y)
@@ -93,37 +99,49 @@ def _relu6(b: Builder, x: Value) -> Value:
     return _hardtanh(b, x, 0, 6)
 
 
-def _passes_gradient_on_bound(clamp: Any) -> bool:
-    """PyTorch's versions differ here, so ask the one that runs the model."""
+def _passes_gradient_on_bound(torch_clamp: Callable[..., torch.Tensor]) -> bool:
+    """Whether a value exactly on a bound gets a gradient. It depends on PyTorch's version."""
     with torch.inference_mode(False), torch.enable_grad():
         on_bound = torch.zeros((), requires_grad=True)
-        return bool(torch.autograd.grad(clamp(on_bound, 0), on_bound)[0])
+        (gradient,) = torch.autograd.grad(torch_clamp(on_bound, 0), on_bound)
+        return bool(gradient)
 
 
 def _clamp_like(
-    torch_clamp: Any, b: Builder, x: Value, low: Number | None, high: Number | None
+    torch_clamp: Callable[..., torch.Tensor],
+    b: Builder,
+    x: Value,
+    low: Argument | None,
+    high: Argument | None,
 ) -> Value:
+    """Clamp `x`, with the same gradient on the bounds as the function `torch_clamp`."""
     if any(isinstance(bound, Value | torch.Tensor) for bound in (low, high)):
-        x = x if low is None else b.elementwise("maximum", x, low)
-        return x if high is None else b.elementwise("minimum", x, high)
+        if low is not None:
+            x = b.elementwise("maximum", x, low)
+        if high is not None:
+            x = b.elementwise("minimum", x, high)
+        return x
+    # The graph's "clamp" passes a gradient on its bounds, and its "hardtanh" does not.
     op = "clamp" if _passes_gradient_on_bound(torch_clamp) else "hardtanh"
-    return b.elementwise(
-        op, x, low=-inf if low is None else low, high=inf if high is None else high
-    )
+    low = -inf if low is None else low
+    high = inf if high is None else high
+    return b.elementwise(op, x, low=low, high=high)
 
 
 @lowers("clamp", "clip")
-def _clamp(b: Builder, x: Value, low: Number | None = None, high: Number | None = None) -> Value:
+def _clamp(
+    b: Builder, x: Value, low: Argument | None = None, high: Argument | None = None
+) -> Value:
     return _clamp_like(torch.clamp, b, x, low, high)
 
 
 @lowers("clamp_min")
-def _clamp_min(b: Builder, x: Value, low: Number) -> Value:
+def _clamp_min(b: Builder, x: Value, low: Argument) -> Value:
     return _clamp_like(torch.clamp_min, b, x, low, None)
 
 
 @lowers("clamp_max")
-def _clamp_max(b: Builder, x: Value, high: Number) -> Value:
+def _clamp_max(b: Builder, x: Value, high: Argument) -> Value:
     return _clamp_like(torch.clamp_max, b, x, None, high)
 
 
@@ -151,21 +169,21 @@ def _gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
 
 @lowers("softplus")
 def _softplus(b: Builder, x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    linear = b.elementwise("gt", multiply(b, x, beta), threshold)
-    return b.elementwise("where", linear, x, b.elementwise("softplus", x, beta=beta))
+    is_linear = b.elementwise("gt", multiply(b, x, beta), threshold)
+    return b.elementwise("where", is_linear, x, b.elementwise("softplus", x, beta=beta))
 
 
 @lowers("masked_fill")
-def _masked_fill(b: Builder, x: Operand, mask: Operand, value: Number) -> Value:
+def _masked_fill(b: Builder, x: Operand, mask: Operand, value: Argument) -> Value:
     return b.elementwise("where", mask, value, x)
 
 
 @lowers("index_put")
-def _put_where(
-    b: Builder, x: Operand, indices: Any, value: Operand, accumulate: bool = False
+def _index_put(
+    b: Builder, x: Operand, indices: Sequence[Operand], value: Operand, accumulate: bool = False
 ) -> Value:
-    """`x[mask] = number`, as straight-through estimators are often written."""
-    is_mask = len(indices) == 1 and b.expected.shape == getattr(indices[0], "shape", None)
+    """Lower only `x[mask] = number`, as straight-through estimators are often written."""
+    is_mask = len(indices) == 1 and b.traced_result.shape == getattr(indices[0], "shape", None)
     if accumulate or not is_mask or prod(value.shape) != 1:
         raise NotLowerable("is not of the form x[mask] = number, with a mask of the shape of x")
     return _masked_fill(b, x, indices[0], value)
@@ -179,11 +197,13 @@ def _dropout(b: Builder, x: Operand, probability: float, train: bool) -> Operand
 
 
 @lowers("to", "_to_copy", "type_as")
-def _cast(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
-    """Every floating type becomes float32."""
-    targets = [getattr(arg, "dtype", arg) for arg in (*args, *kwargs.values())]
-    dtype = next((target for target in targets if isinstance(target, torch.dtype)), None)
+def _cast(b: Builder, x: Value, *args: object, **kwargs: object) -> Value:
+    """Every floating type becomes float32, and every integer type int32. Devices are ignored."""
+    # The new type is an argument itself, or that of a tensor among the arguments.
+    candidates = [getattr(arg, "dtype", arg) for arg in (*args, *kwargs.values())]
+    dtype = next((c for c in candidates if isinstance(c, torch.dtype)), None)
     if dtype is None:
         return x
-    name = "float32" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int32"
-    return b.elementwise("cast", x, dtype=name)
+    if dtype.is_floating_point:
+        return b.elementwise("cast", x, dtype="float32")
+    return b.elementwise("cast", x, dtype="bool" if dtype == torch.bool else "int32")

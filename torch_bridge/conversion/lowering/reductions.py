@@ -1,41 +1,48 @@
-"""Reductions, softmax and the normalisation layers."""
+"""Sums, extremes, vector norms, variances and softmax."""
 
 from collections.abc import Sequence
 from functools import partial
-from math import prod
-from typing import Any
+from math import inf, prod
 
 import torch
 
-from torch_bridge.conversion.lowering.builder import Builder, NotLowerable, Operand, Value
+from torch_bridge.conversion.lowering.builder import Builder, NotLowerable, Value
 from torch_bridge.conversion.lowering.layout import reshape
 from torch_bridge.conversion.lowering.registry import lowers
 
 Dims = int | Sequence[int] | None
 
 
-def _normalize_dims(x: Value, dims: Dims) -> list[int]:
-    """As in PyTorch, no dims means all of them."""
-    dims = [dims] if isinstance(dims, int) else dims
+def _resolve_dims(x: Value, dims: Dims) -> list[int]:
+    """A list of non-negative dims. As in PyTorch, None or an empty list means all of them."""
+    if isinstance(dims, int):
+        dims = [dims]
     return [dim % x.ndim for dim in dims or range(x.ndim)]
 
 
-def _stored_axes(x: Value, dims: Sequence[int]) -> tuple[int, ...]:
+def stored_axes(x: Value, dims: Sequence[int]) -> tuple[int, ...]:
+    """Where PyTorch's `dims` lie in the array that holds `x`, whose axis 0 is the batch."""
     return tuple(1 + position for position, dim in enumerate(x.order) if dim in dims)
 
 
-def _drop(b: Builder, x: Value, dims: Sequence[int], keepdim: bool) -> Value:
-    return x if keepdim else reshape(b, x, [n for dim, n in enumerate(x.shape) if dim not in dims])
+def _squeeze(b: Builder, x: Value, dims: Sequence[int]) -> Value:
+    return reshape(b, x, [size for dim, size in enumerate(x.shape) if dim not in dims])
 
 
 def reduce_over(
-    op: str, b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+    op: str,
+    b: Builder,
+    x: Value,
+    dims: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Value:
-    dims = _normalize_dims(x, dims)
+    """Apply the graph's reduction `op`, such as "sum", over `dims`."""
+    dims = _resolve_dims(x, dims)
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     order = [dim for dim in x.order if dim not in dims]
-    reduced = b.apply(op, [b.arrange(x, x.order)], shape, order, axes=_stored_axes(x, dims))
-    return _drop(b, reduced, dims, keepdim)
+    reduced = b.apply(op, [b.arrange(x, x.order)], shape, order, axes=stored_axes(x, dims))
+    return reduced if keepdim else _squeeze(b, reduced, dims)
 
 
 for _op in ("sum", "mean", "amax", "amin"):
@@ -46,126 +53,61 @@ lowers("min.default")(partial(reduce_over, "amin"))
 
 @lowers("max.dim")
 def max_along(b: Builder, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    best, index = (b.along(op, x, dim, 1) for op in ("first_max", "argmax"))
-    return _drop(b, best, [dim % x.ndim], keepdim), _drop(b, index, [dim % x.ndim], keepdim)
+    """The maxima and their indices. In a tie only the first gets a gradient, unlike in `amax`."""
+    dim %= x.ndim
+    values = b.along("first_max", x, dim, 1)
+    indices = b.along("argmax", x, dim, 1)
+    if keepdim:
+        return values, indices
+    return _squeeze(b, values, [dim]), _squeeze(b, indices, [dim])
 
 
 @lowers("min.dim")
 def _min_along(b: Builder, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    best, index = max_along(b, b.elementwise("neg", x), dim, keepdim)
-    return b.elementwise("neg", best), index
+    values, indices = max_along(b, b.elementwise("neg", x), dim, keepdim)
+    return b.elementwise("neg", values), indices
 
 
 @lowers("linalg_vector_norm")
 def _vector_norm(
-    b: Builder, x: Value, p: float = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+    b: Builder,
+    x: Value,
+    p: float = 2,
+    dims: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Value:
     if p == 2:
         return reduce_over("norm", b, x, dims, keepdim)
-    if p not in (1, float("inf")):
+    if p not in (1, inf):
         raise NotLowerable(f"has order {p}; 1, 2 and infinity are supported")
     return reduce_over("sum" if p == 1 else "amax", b, b.elementwise("abs", x), dims, keepdim)
 
 
 @lowers("std.correction")
-def _deviation(
+def _std(
     b: Builder, x: Value, dims: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Value:
-    """As a norm, whose gradient at 0 is 0, where a square root's would be NaN."""
+    """This uses a norm, whose gradient at 0 is 0, where that of a square root would be NaN."""
     centred = b.elementwise("sub", x, reduce_over("mean", b, x, dims, keepdim=True))
-    freedom = prod(x.sizes(_normalize_dims(x, dims))) - (1 if correction is None else correction)
-    return b.elementwise("div", reduce_over("norm", b, centred, dims, keepdim), freedom**0.5)
+    count = prod(x.sizes(_resolve_dims(x, dims)))
+    degrees_of_freedom = count - (1 if correction is None else correction)
+    norm = reduce_over("norm", b, centred, dims, keepdim)
+    return b.elementwise("div", norm, degrees_of_freedom**0.5)
 
 
 @lowers("var.correction")
-def _variance(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
-    deviation = _deviation(b, x, *args, **kwargs)
-    return b.elementwise("mul", deviation, deviation)
+def _variance(
+    b: Builder, x: Value, dims: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    std = _std(b, x, dims, correction, keepdim)
+    return b.elementwise("mul", std, std)
 
 
-def softmax_along(op: str, b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
+def softmax_along(op: str, b: Builder, x: Value, dim: int, dtype: object = None) -> Value:
+    """`op` is "softmax" or "log_softmax". Both stay in float32, whatever `dtype` asks for."""
     return b.along(op, x, dim, x.shape[dim])
 
 
 lowers("softmax", "_softmax")(partial(softmax_along, "softmax"))
 lowers("log_softmax", "_log_softmax")(partial(softmax_along, "log_softmax"))
-
-
-def _standardize(b: Builder, x: Value, dims: Sequence[int], eps: float) -> Value:
-    axes = _stored_axes(x, dims)
-    return b.apply("standardize", [b.arrange(x, x.order)], x.shape, x.order, axes=axes, eps=eps)
-
-
-def _affine(b: Builder, x: Value, weight: Operand | None, bias: Operand | None, ones: int) -> Value:
-    """Scale and shift, by parameters that line up with `x` after `ones` trailing axes."""
-    for op, parameter in (("mul", weight), ("add", bias)):
-        if isinstance(parameter, Value):
-            x = b.elementwise(op, x, reshape(b, parameter, (*parameter.shape, *[1] * ones)))
-        elif parameter is not None:
-            x = b.elementwise(op, x, b.view(parameter, (*parameter.shape, *[1] * ones)))
-    return x
-
-
-@lowers("layer_norm")
-def _layer_norm(
-    b: Builder,
-    x: Value,
-    shape: Sequence[int],
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
-) -> Value:
-    standard = _standardize(b, x, range(x.ndim - len(shape), x.ndim), eps)
-    return _affine(b, standard, weight, bias, 0)
-
-
-@lowers("group_norm")
-def _group_norm(
-    b: Builder,
-    x: Value,
-    groups: int,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
-) -> Value:
-    grouped = reshape(b, x, (x.shape[0], groups, -1, *x.shape[2:]))
-    standard = reshape(b, _standardize(b, grouped, range(2, grouped.ndim), eps), x.shape)
-    return _affine(b, standard, weight, bias, x.ndim - 2)
-
-
-@lowers("batch_norm")
-def _batch_norm(
-    b: Builder,
-    x: Value,
-    weight: Operand | None,
-    bias: Operand | None,
-    mean: torch.Tensor,
-    variance: torch.Tensor,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn: bool = True,
-) -> Value:
-    if training:
-        raise NotLowerable("uses batch statistics even in eval mode, so images affect each other")
-    weight = torch.ones_like(mean) if weight is None else weight
-    bias = torch.zeros_like(mean) if bias is None else bias
-    order = (*(dim for dim in x.order if dim != 1), 1)
-    inputs = [b.arrange(x, order), *map(b.weight, (mean, variance, weight, bias))]
-    return b.apply("batch_norm", inputs, x.shape, order, eps=eps)
-
-
-@lowers("_native_batch_norm_legit_no_training")
-def _functional_batch_norm(b: Builder, x: Value, *arguments: Any) -> tuple[Value, None, None]:
-    weight, bias, mean, variance, momentum, eps = arguments
-    return _batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), None, None
-
-
-@lowers("instance_norm")
-def _instance_norm(b: Builder, x: Value, *arguments: Any) -> Value:
-    weight, bias, mean, variance, use_own_statistics, momentum, eps, _ = arguments
-    if use_own_statistics:
-        return _group_norm(b, x, x.shape[1], weight, bias, eps)
-    return _batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps)

@@ -1,4 +1,4 @@
-"""A module's own gradient is kept, and any other departure is refused by name."""
+"""A module's custom gradient is kept. Any other difference from its trace is refused by name."""
 
 import random
 
@@ -60,7 +60,8 @@ class Guided(Function):
 
     @staticmethod
     def forward(context, x):
-        context.save_for_backward(y := x.relu())
+        y = x.relu()
+        context.save_for_backward(y)
         return y
 
     @staticmethod
@@ -70,6 +71,8 @@ class Guided(Function):
 
 
 class Crossed(Function):
+    """It has two inputs and two outputs."""
+
     @staticmethod
     def forward(context, a, b):
         return a.floor(), (a + b).round()
@@ -80,7 +83,7 @@ class Crossed(Function):
 
 
 class Substitute(Function):
-    """BPDA, which differentiates a smooth stand-in."""
+    """BPDA, which differentiates a smooth surrogate."""
 
     @staticmethod
     def forward(context, x):
@@ -155,11 +158,11 @@ def test_pgd_through_a_quantiser_is_as_strong_as_foolboxs(module, images):
     theirs = attack(peer, channels_first(pixels), labels, epsilons=radii)[2].sum(1)
     model = tb.convert(network, images.shape[1:])
     for eps, successes in zip(radii, theirs.tolist(), strict=True):
-        found = jp.pgd(model, pixels, labels.numpy(), eps=eps)
-        assert found.success.sum() >= successes - 1
+        result = jp.pgd(model, pixels, labels.numpy(), eps=eps)
+        assert result.success.sum() >= successes - 1
         assert (
-            network(channels_first(found.adversarial)).argmax(1) != labels
-        ).tolist() == found.success.tolist()
+            network(channels_first(result.adversarial)).argmax(1) != labels
+        ).tolist() == result.success.tolist()
     assert 0 < theirs[0] < theirs[1]
 
 
@@ -201,7 +204,7 @@ class TensorHook(nn.Module):
 
 def with_backward_hook():
     layer = nn.Tanh()
-    layer.register_full_backward_hook(lambda _, arriving, leaving: (arriving[0].relu(),))
+    layer.register_full_backward_hook(lambda _, grad_input, grad_output: (grad_input[0].relu(),))
     return layer
 
 
@@ -221,7 +224,7 @@ class ThroughNumpy(Function):
         (lambda: Probe(ThroughNumpy.apply), "autograd Function: ThroughNumpy"),
     ],
 )
-def test_a_departure_is_refused_with_its_place(make, message):
+def test_a_difference_from_the_trace_is_refused_with_its_module(make, message):
     random.seed(0)
     module = nn.Sequential(nn.Conv2d(3, 2, 3), make(), nn.Flatten(), nn.Linear(40, 3))
     with pytest.raises(tb.ConversionError, match=message):
@@ -271,9 +274,7 @@ def test_only_parameters_have_gradients():
 
     model = tb.convert(Net(), SHAPE)
     gradients = jax.grad(lambda m: (m.apply(PIXELS) ** 2).sum(), allow_int=True)(model).weights
-    moved = {
-        name.partition("#")[0] for name, own in gradients.items() if own.dtype == "f" and own.any()
-    }
+    nonzero = {name: g for name, g in gradients.items() if g.dtype == "f" and g.any()}
     assert {"std", "norm.running_mean", "norm.running_var"} <= gradients.keys()
-    assert moved == {"norm.weight", "norm.bias", "constant"}
-    assert sum(own.size for own in gradients.values() if own.dtype == "f" and own.any()) == 7
+    assert {name.partition("#")[0] for name in nonzero} == {"norm.weight", "norm.bias", "constant"}
+    assert sum(gradient.size for gradient in nonzero.values()) == 7

@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from string import ascii_letters
-from typing import Any
 
 import torch
 
-from torch_bridge.conversion.lowering.builder import Builder, NotLowerable, Operand, Value
+from torch_bridge.conversion.lowering.builder import (
+    Builder,
+    NotLowerable,
+    Operand,
+    Value,
+    long_axes,
+)
 from torch_bridge.conversion.lowering.layout import transpose
 from torch_bridge.conversion.lowering.reductions import softmax_along
 from torch_bridge.conversion.lowering.registry import lowers
@@ -16,53 +21,71 @@ def _transposed(b: Builder, x: Operand) -> Operand:
     return x.mT if isinstance(x, torch.Tensor) else transpose(b, x)
 
 
+def _is_constant_matrix(x: Operand) -> bool:
+    return isinstance(x, torch.Tensor) and x.ndim == 2
+
+
 @lowers("linear")
 def _linear(b: Builder, x: Operand, weight: Operand, bias: Operand | None = None) -> Value:
-    fixed = isinstance(weight, torch.Tensor) and weight.ndim == 2 and not isinstance(bias, Value)
-    if not (fixed and isinstance(x, Value)):
+    has_constant_weights = _is_constant_matrix(weight) and not isinstance(bias, Value)
+    if not has_constant_weights or not isinstance(x, Value):
         y = matmul(b, x, _transposed(b, weight) if weight.ndim == 2 else weight)
         return y if bias is None else b.elementwise("add", y, bias)
-    order = (*(dim for dim in x.order if dim != x.ndim - 1), x.ndim - 1)
+    order = x.order_ending_in(x.ndim - 1)
     inputs = [b.arrange(x, order), b.weight(weight, (1, 0))]
-    inputs += [] if bias is None else [b.weight(bias)]
+    if bias is not None:
+        inputs.append(b.weight(bias))
     return b.apply("linear", inputs, (*x.shape[:-1], weight.shape[0]), order)
 
 
 def _contract(b: Builder, operands: Sequence[Operand], terms: Sequence[str], result: str) -> Value:
-    """An einsum with one letter for each axis, where axes of size 1 broadcast."""
+    """Add an einsum whose terms have one letter for each axis. Axes of size 1 broadcast.
+
+    Each operand is read in the order in which it is stored, so none is transposed first.
+    """
     sizes: dict[str, int] = {}
-    inputs, stored_terms = [], []
+    inputs = []
+    stored_terms = []
     for x, term in zip(operands, terms, strict=True):
-        sizes |= {
-            letter: max(n, sizes.get(letter, 1)) for letter, n in zip(term, x.shape, strict=True)
-        }
-        order = x.order if isinstance(x, Value) else [d for d in range(x.ndim) if x.shape[d] != 1]
+        for letter, size in zip(term, x.shape, strict=True):
+            sizes[letter] = max(size, sizes.get(letter, 1))
+        order = x.order if isinstance(x, Value) else long_axes(x.shape)
         inputs.append(b.arrange(x, order))
-        stored_terms.append("..." + "".join(term[dim] for dim in order))
-    order = [dim for dim, letter in enumerate(result) if sizes[letter] != 1]
+        stored_terms.append("..." + "".join(term[dim] for dim in order))  # "..." is the batch axis.
+    shape = [sizes[letter] for letter in result]
+    order = long_axes(shape)
     equation = f"{','.join(stored_terms)}->...{''.join(result[dim] for dim in order)}"
-    return b.apply("einsum", inputs, [sizes[letter] for letter in result], order, equation=equation)
+    return b.apply("einsum", inputs, shape, order, equation=equation)
 
 
 @lowers("einsum")
-def _einsum(b: Builder, equation: str, operands: Sequence[Operand], path: Any = None) -> Value:
+def _einsum(b: Builder, equation: str, operands: Sequence[Operand], path: object = None) -> Value:
+    """Spell out an implicit result and each "...", and then contract."""
     sources, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow:
-        result = "..." + "".join(
-            c for c in sorted(sources) if c.isalpha() and sources.count(c) == 1
-        )
+        used_once = [c for c in sorted(sources) if c.isalpha() and sources.count(c) == 1]
+        result = "..." + "".join(used_once)
     terms = sources.split(",")
-    hidden = [x.ndim - len(t.replace("...", "")) for x, t in zip(operands, terms, strict=True)]
-    spare = "".join(letter for letter in ascii_letters if letter not in equation)[: max(hidden)]
-    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
-    return _contract(b, operands, terms, result.replace("...", spare))
+    ellipsis_ranks = [
+        x.ndim - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)
+    ]
+    unused_letters = "".join(letter for letter in ascii_letters if letter not in equation)
+    ellipsis = unused_letters[: max(ellipsis_ranks)]
+    # As in broadcasting, a shorter ellipsis lines up with the end of the longest.
+    terms = [
+        term.replace("...", ellipsis[len(ellipsis) - rank :])
+        for term, rank in zip(terms, ellipsis_ranks, strict=True)
+    ]
+    return _contract(b, operands, terms, result.replace("...", ellipsis))
 
 
 @lowers("matmul", "mm", "bmm")
 def matmul(b: Builder, x: Operand, y: Operand) -> Value:
-    if isinstance(y, torch.Tensor) and y.ndim == 2:
-        return _linear(b, x, y.T)
-    rows, columns = "i" * (x.ndim > 1), "k" * (y.ndim > 1)
+    if isinstance(x, Value) and _is_constant_matrix(y):
+        return _linear(b, x, _transposed(b, y))
+    # A vector on the left has no rows, and one on the right has no columns.
+    rows = "i" if x.ndim > 1 else ""
+    columns = "k" if y.ndim > 1 else ""
     return _einsum(b, f"...{rows}j,...j{columns}->...{rows}{columns}", [x, y])
 
 
