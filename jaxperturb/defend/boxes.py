@@ -1,29 +1,44 @@
-"""Boxes as (top, left, bottom, right), half-open, and what a locator returns."""
+"""Boxes, and the candidate box that a patch locator returns.
+
+A box is (top, left, bottom, right) in pixels. It is half-open: it covers
+`image[top:bottom, left:right]`.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+ArrayT = TypeVar("ArrayT", Array, np.ndarray)
 
 
 class Candidate(NamedTuple):
-    """Where a patch is, if there is one; how much it looks like one; and (H, W) maps in [0, 1]."""
+    """The most likely place of a patch in one image.
+
+    Attributes:
+        box: (4,) where the patch is, if there is one.
+        score: How much that place looks like a patch.
+        stages: The locator's intermediate (H, W) maps in [0, 1], by name, for figures.
+    """
 
     box: Array
     score: Array
     stages: dict[str, Array]
 
 
-def inside(boxes: Any, size: Sequence[int], xp: Any = jnp) -> Any:
-    """(..., H, W) booleans for (..., 4) boxes."""
+def inside(boxes: ArrayT, size: Sequence[int], xp: ModuleType = jnp) -> ArrayT:
+    """Turn (..., 4) boxes into (..., H, W) boolean masks. `xp` is `jax.numpy` or `numpy`."""
     top, left, bottom, right = (boxes[..., side, None, None] for side in range(4))
-    rows = xp.arange(size[0]).reshape(*[1] * (top.ndim - 2), -1, 1)
-    columns = xp.arange(size[1]).reshape(*[1] * (top.ndim - 2), 1, -1)
+    batch_axes = (1,) * (boxes.ndim - 1)
+    rows = xp.arange(size[0]).reshape(*batch_axes, -1, 1)
+    columns = xp.arange(size[1]).reshape(*batch_axes, 1, -1)
     return (top <= rows) & (rows < bottom) & (left <= columns) & (columns < right)
 
 
-def peak(values: Array) -> tuple[Array, ...]:
-    """The row and column of the largest entry."""
+def peak(values: Array) -> tuple[Array, Array]:
+    """Return the row and column of the largest entry of an (H, W) map."""
     row = values.max(1).argmax()
     return row, values[row].argmax()

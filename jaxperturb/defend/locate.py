@@ -1,88 +1,128 @@
-"""The default localisation: Grad-CAM says where to look, and a seam or a texture gives the box."""
+"""The default patch locator. Grad-CAM says roughly where to look, and three cues give the box.
+
+The cues are a seam around the patch (`seams.py`), and two textures: rough colour and mixed hues
+(`texture.py`). In this module, `evidence` is the (h, w) Grad-CAM map before its ReLU.
+"""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxperturb.defend.boxes import Candidate, inside, peak
 from jaxperturb.defend.seams import best_rectangle, measure_seams
 from jaxperturb.defend.texture import log_mixture, log_roughness, strongest_region
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.filters import blur, min_max_scale, resize
+from jaxperturb.ops.windows import Pair
 from jaxperturb.runtime.chunks import take_rows
 
-# Each sign scores 1 here. A texture counts only if it also stands out from its surroundings.
-_SEAM_ALARM, _CONTRAST_ALARM = 7.0, 0.6
-# For roughness, and for mixed hues.
-_TEXTURE_ALARMS = np.log(np.array([0.09, 0.062], np.float32))
-_MOST_DROPS = np.array([0.9, 0.55], np.float32)
-# A rectangle whose log texture is this close to the strongest region's is that region.
+# The level at which each cue raises the alarm. Scores are divided by it.
+_SEAM_ALARM = 7.0
+_LOG_TEXTURE_ALARMS = np.log(np.array([0.09, 0.062], np.float32))  # roughness, mixed hues
+# A texture counts only if its logarithm also stands out from the surroundings by this much.
+_CONTRAST_ALARM = 0.6
+# Colour images with a shorter side than this get a lower alarm level for the seam.
+_FULL_SIZE = 224
+
+# The index of roughness among the textures.
+_ROUGHNESS = 0
+# For each texture, how far below its value at the patch's core the threshold may lie.
+_MAX_DROPS = np.array([0.9, 0.55], np.float32)
+# A rectangle whose mean log texture is this close to the strongest region's is that region.
 _SAME_REGION = 0.7
 
 
-def _textures(planes: Array) -> Array:
+def _log_textures(planes: Array) -> Array:
+    """Return (2, H, W) maps of roughness and mixed hues."""
     return jnp.stack([log_roughness(planes), log_mixture(planes)])
 
 
-def _planes(image: Array) -> Array:
-    return lax.optimization_barrier(jnp.moveaxis(image, 2, 0))
+def _channels_first(image: Array) -> Array:
+    return materialize(jnp.moveaxis(image, 2, 0))
 
 
 def _seam_alarm(image_shape: Sequence[int]) -> float:
-    """A small image's patch has a short seam. Grey drawings have such edges of their own."""
-    is_colour = image_shape[2] > 1
-    return _SEAM_ALARM * min(1, min(image_shape[:2]) / 224) ** 0.2 if is_colour else _SEAM_ALARM
+    """Return the seam's alarm level, which is lower for a small image, whose patch's seam is short.
+
+    Grey images keep the full level, because drawings such as digits have edges like seams.
+    """
+    height, width, channels = image_shape
+    if channels == 1:
+        return _SEAM_ALARM
+    return _SEAM_ALARM * min(1, min(height, width) / _FULL_SIZE) ** 0.2
+
+
+def _cam_peak(coarse_cam: Array, size: Pair) -> tuple[Array, Array]:
+    """Return the pixel (row, column) at the centre of Grad-CAM's strongest area."""
+    # The blur finds the centre of a plateau. At a quarter of the resolution it costs little.
+    quarter = resize(coarse_cam, (max(2, size[0] // 4), max(2, size[1] // 4)))
+    cell = peak(blur(quarter, np.ones(min(size) // 64 * 2 + 1)))
+    row, column = (
+        (2 * cell[axis] + 1) * size[axis] // (2 * quarter.shape[axis]) for axis in (0, 1)
+    )
+    return row, column
 
 
 def locate(image: Array, evidence: Array) -> Candidate:
-    """The score is the strongest sign over its alarm level."""
-    size, planes = (image.shape[0], image.shape[1]), _planes(image)
-    coarse = jax.nn.relu(evidence)
-    cam = min_max_scale(resize(coarse, size))
-    # On a quarter grid, the blur that centres the seed costs little.
-    quarter = resize(coarse, (max(2, size[0] // 4), max(2, size[1] // 4)))
-    centre = peak(blur(quarter, np.ones(min(size) // 64 * 2 + 1)))
-    seed = tuple(
-        (2 * at + 1) * n // (2 * m) for at, n, m in zip(centre, size, quarter.shape, strict=True)
-    )
+    """Find the likeliest patch in one (H, W, C) image.
 
-    seams, textures = measure_seams(planes), _textures(planes)
-    rectangle, seam = best_rectangle(seams, seed)
-    seam /= _seam_alarm(image.shape)
-    regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MOST_DROPS, cam)
-    contrasts = (regions.level - regions.around) / _CONTRAST_ALARM
-    scores = jnp.minimum(jnp.exp(regions.level - _TEXTURE_ALARMS), contrasts)
-    # Of the signs that show a patch, the one that has its sides most exactly gives the box.
-    chosen, texture = jnp.where(scores[0] >= 1, 0, scores.argmax()), scores.max()
-    region, values = take_rows((regions, textures), chosen)
+    The score is the strongest cue divided by its alarm level, so 1 or more means a patch.
+    """
+    size = image.shape[0], image.shape[1]
+    planes = _channels_first(image)
+    coarse_cam = jax.nn.relu(evidence)
+    cam = min_max_scale(resize(coarse_cam, size))
+    seed = _cam_peak(coarse_cam, size)
+
+    seams = measure_seams(planes)
+    textures = _log_textures(planes)
+    rectangle, seam_strength = best_rectangle(seams, seed)
+    seam_score = seam_strength / _seam_alarm(image.shape)
+    regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MAX_DROPS, cam)
+    contrasts = (regions.level - regions.surroundings) / _CONTRAST_ALARM
+    texture_scores = jnp.minimum(jnp.exp(regions.level - _LOG_TEXTURE_ALARMS), contrasts)
+
+    # Of the cues that show the patch, the most exact gives the box: the seam, then roughness.
+    chosen = jnp.where(texture_scores[_ROUGHNESS] >= 1, _ROUGHNESS, texture_scores.argmax())
+    texture_score = texture_scores.max()
+    region, texture = take_rows((regions, textures), chosen)
     enclosed = inside(rectangle, size)
-    is_same = jnp.where(enclosed, values, 0).sum() > (region.level - _SAME_REGION) * enclosed.sum()
-    box = jnp.where((seam >= texture) | ((seam >= 1) & is_same), rectangle, region.box)
+    enclosed_texture = jnp.where(enclosed, texture, 0).sum()
+    is_same_region = enclosed_texture > (region.level - _SAME_REGION) * enclosed.sum()
+    seam_gives_box = (seam_score >= texture_score) | ((seam_score >= 1) & is_same_region)
+    box = jnp.where(seam_gives_box, rectangle, region.box)
 
-    lines = seams.top[:-1], seams.bottom[1:], seams.left[:, :-1], seams.right[:, 1:]
+    pixel_sides = seams.top[:-1], seams.bottom[1:], seams.left[:, :-1], seams.right[:, 1:]
     stages = {
         "grad_cam": cam,
-        "seams": jnp.stack(lines).max(0).clip(0, 1),
-        "detail": min_max_scale(values),
+        "seams": jnp.stack(pixel_sides).max(0).clip(0, 1),
+        "detail": min_max_scale(texture),
         "marked": region.marked,
     }
-    return Candidate(box, jnp.maximum(seam, texture), stages)
+    return Candidate(box, jnp.maximum(seam_score, texture_score), stages)
 
 
 def exposure(image: Array, evidence: Array, cover: Array) -> Array:
-    """What an attacker can lower: the patch's share of Grad-CAM, its texture and its seam.
+    """Measure how visible a known patch is to `locate`, as a loss that an adaptive attack lowers.
 
-    `cover` is how much of each pixel the patch hides.
+    It is the sum of three terms: the fraction of Grad-CAM that lies on the patch, how far its
+    textures exceed half their alarm levels, and the mean evidence for a seam along its outline.
+    `cover` is (H, W), and says how much of each pixel the patch hides.
     """
-    planes, area = _planes(image), cover.sum() + 1e-6
+    planes = _channels_first(image)
+    area = cover.sum() + 1e-6
     cam = resize(jax.nn.relu(evidence), (cover.shape[0], cover.shape[1]))
-    share = (cam * cover).sum() / (cam.sum() + 1e-6)
-    excess = jax.nn.relu(_textures(planes) - _TEXTURE_ALARMS[:, None, None] + np.log(2)).sum(0)
+    cam_fraction = (cam * cover).sum() / (cam.sum() + 1e-6)
+    over_half_alarm = _log_textures(planes) - _LOG_TEXTURE_ALARMS[:, None, None] + np.log(2)
+    excess_texture = jax.nn.relu(over_half_alarm).sum(0)
 
     rise_down, rise_right = (jnp.diff(cover, axis=axis, prepend=0, append=0) for axis in (0, 1))
+    # The patch's top, bottom, left and right edges, in the order of `Seams`.
     outline = [jax.nn.relu(rise) for rise in (rise_down, -rise_down, rise_right, -rise_right)]
-    along = sum((a * b).sum() for a, b in zip(measure_seams(planes), outline, strict=True))
-    seam = along / (sum(side.sum() for side in outline) + 1e-6)
-    return share + (excess * cover).sum() / area + jax.nn.relu(seam)
+    seams = measure_seams(planes)
+    seam_sum = sum((seam * edge).sum() for seam, edge in zip(seams, outline, strict=True))
+    mean_seam = seam_sum / (sum(edge.sum() for edge in outline) + 1e-6)
+    return cam_fraction + (excess_texture * cover).sum() / area + jax.nn.relu(mean_seam)

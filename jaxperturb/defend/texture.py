@@ -1,112 +1,142 @@
-"""Two signs of a patch, whatever its shape: colour that is rough, and hues that are mixed."""
+"""The texture cues, which find a patch of any shape: rough colour, and mixed hues."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxperturb.defend.boxes import peak
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.filters import blur
 
 # Detail well below this is rounding and noise.
 _SMALLEST_DETAIL = 0.004
-# Hues are compared over this many pixels, which JPEG's coarse colour still resolves, and a map is
-# smoothed over this many before its threshold. A small image gets narrower windows.
-_HUE_WINDOW, _SMOOTHING = 9, 5
-# The sides of the windows that find the seed and judge its surroundings, as shares of the image.
-_CORE, _SURROUNDINGS = 21 / 224, 2 / 3
-_GREY_DETAIL = 0.6
-# At least this fraction of a drawing is perfectly flat.
+# Photographs have much detail in their brightness, so in a grey image it counts for less.
+_GREY_WEIGHT = 0.6
+# A grey image is taken for a drawing if at least this fraction of it is perfectly flat.
 _FLAT_IN_DRAWING = 0.25
-_LEAST_DROP = 0.2
-# A row or column with fewer marked pixels ends the box.
-_LEAST_MARKED = 4
-# Grad-CAM is too coarse to rule any place out.
+# Hues are compared over this many pixels, which JPEG's coarse colour still resolves.
+_HUE_WINDOW = 9
+
+# The sides of two windows, as fractions of the image's side. The first finds the core of a patch,
+# and the second measures its surroundings.
+_CORE_WINDOW = 21 / 224
+_SURROUNDINGS_WINDOW = 2 / 3
+# Added to Grad-CAM, which is too coarse to rule any place out.
 _CAM_FLOOR = 0.05
+# A map is smoothed over this many pixels before it is thresholded.
+_SMOOTHING_WINDOW = 5
+# The threshold lies at least this far below the map's value at the core.
+_MIN_DROP = 0.2
+# The box ends at a row or column with fewer marked pixels than this.
+_MIN_MARKED = 4
+# How many times the box's rows, and then its columns, are fitted to the marked pixels.
+_FITTING_ROUNDS = 3
 
 
-def _window(side: int, image_size: Sequence[int]) -> np.ndarray:
-    """Equal weights, on an odd number of pixels and at most about an eighth of the image."""
+def _box_filter(side: int, image_size: Sequence[int]) -> np.ndarray:
+    """Return equal weights for an odd `side`, narrowed to about an eighth of a small image."""
     return np.ones(min(side, max(3, min(image_size) // 16 * 2 - 1)))
 
 
 def log_roughness(planes: Array) -> Array:
-    """Of (C, H, W): how far each pixel's colour, apart from brightness, is from its neighbours'.
+    """Map how far each pixel's colour is from its neighbours' in a (C, H, W) image, as a logarithm.
 
-    A grey image has only brightness, whose detail counts for less, as photographs have much of it.
-    In a grey drawing, such as a digit, every stroke is as rough as a patch, so nothing counts.
+    Brightness is left out, except in a grey image, which has nothing else. In a grey drawing, such
+    as a digit, every stroke is as rough as a patch, so the map is flat.
     """
-    colour = planes - planes.mean(0, keepdims=True) if len(planes) > 1 else _GREY_DETAIL * planes
-    colour = lax.optimization_barrier(colour)
+    is_grey = len(planes) == 1
+    colour = _GREY_WEIGHT * planes if is_grey else planes - planes.mean(0, keepdims=True)
+    colour = materialize(colour)
     detail = colour - jax.vmap(lambda plane: blur(plane, np.ones(3)))(colour)
     squares = jnp.square(detail).sum(0)
-    if len(planes) == 1:
-        squares *= jnp.mean(squares < 1e-10) < _FLAT_IN_DRAWING
-    return lax.optimization_barrier(jnp.log(jnp.sqrt(squares + 1e-12) + _SMALLEST_DETAIL))
+    if is_grey:
+        is_photograph = jnp.mean(squares < 1e-10) < _FLAT_IN_DRAWING
+        squares *= is_photograph
+    return materialize(jnp.log(jnp.sqrt(squares + 1e-12) + _SMALLEST_DETAIL))
 
 
 def log_mixture(planes: Array) -> Array:
-    """Of (C, H, W): how much the colour varies along the direction in which it varies least.
+    """Map how mixed the hues are around each pixel of a (C, H, W) image, as a logarithm.
 
-    An edge or a natural texture goes back and forth between two colours, so it has little.
+    This is the local standard deviation of the colour, along the direction in which it varies
+    least. An edge or a natural texture goes back and forth between two colours, so it has little.
+    An image that is not RGB gets a flat map.
     """
     if len(planes) != 3:
         return jnp.full(planes.shape[1:], np.log(_SMALLEST_DETAIL), planes.dtype)
     red, green, blue = planes
+    # Two orthonormal colour axes, both at right angles to brightness.
     colour = jnp.stack([(red - blue) / 2**0.5, (2 * green - red - blue) / 6**0.5])
-    local_mean = jax.vmap(lambda plane: blur(plane, _window(_HUE_WINDOW, plane.shape)))
-    a, b = lax.optimization_barrier(colour - local_mean(colour))
-    aa, bb, ab = lax.optimization_barrier(local_mean(jnp.stack([a * a, b * b, a * b])))
-    least = (aa + bb) / 2 - jnp.sqrt(jnp.square(aa - bb) / 4 + ab * ab + 1e-12)
-    return lax.optimization_barrier(jnp.log(jnp.sqrt(least.clip(1e-12)) + _SMALLEST_DETAIL))
+    local_mean = jax.vmap(lambda plane: blur(plane, _box_filter(_HUE_WINDOW, plane.shape)))
+    a, b = materialize(colour - local_mean(colour))
+    # The local covariance matrix [[aa, ab], [ab, bb]], and its smaller eigenvalue.
+    aa, bb, ab = materialize(local_mean(jnp.stack([a * a, b * b, a * b])))
+    least_variance = (aa + bb) / 2 - jnp.sqrt(jnp.square(aa - bb) / 4 + ab * ab + 1e-12)
+    return materialize(jnp.log(jnp.sqrt(least_variance.clip(1e-12)) + _SMALLEST_DETAIL))
 
 
 class Region(NamedTuple):
-    """A box; a map's value at its core and in its surroundings; and the pixels that are marked."""
+    """Where a texture map is strongest.
+
+    Attributes:
+        box: (4,) the region's box.
+        level: The map's mean at the region's core.
+        surroundings: Its mean in a large window around the core.
+        marked: (H, W), 1 where the smoothed map is above the threshold and 0 elsewhere.
+    """
 
     box: Array
     level: Array
-    around: Array
+    surroundings: Array
     marked: Array
 
 
-def _run_around(is_kept: Array, seed: Array) -> tuple[Array, Array]:
-    """The half-open run of kept lines that holds `seed`."""
+def _interval_around(is_kept: Array, seed: Array) -> tuple[Array, Array]:
+    """Return the start and end of the unbroken stretch of kept rows or columns around `seed`."""
     lines = jnp.arange(len(is_kept))
-    first = jnp.where(~is_kept & (lines < seed), lines + 1, 0).max()
-    return first, jnp.where(~is_kept & (lines > seed), lines, len(lines)).min()
+    start = jnp.where(~is_kept & (lines < seed), lines + 1, 0).max()
+    end = jnp.where(~is_kept & (lines > seed), lines, len(lines)).min()
+    return start, end
 
 
-def _within(count: int, first: Array, end: Array) -> Array:
-    return ((first <= jnp.arange(count)) & (jnp.arange(count) < end)).astype(jnp.float32)
+def _interval_mask(length: int, start: Array, end: Array) -> Array:
+    """Return a vector with 1 from `start` up to `end`, and 0 elsewhere."""
+    return ((start <= jnp.arange(length)) & (jnp.arange(length) < end)).astype(jnp.float32)
 
 
-def strongest_region(values: Array, most_drop: Any, cam: Array) -> Region:
-    """Where a map of logarithms is highest, among the places that Grad-CAM backs.
+def strongest_region(log_texture: Array, max_drop: ArrayLike, cam: Array) -> Region:
+    """Find the region in which an (H, W) texture, weighted by the Grad-CAM map, is strongest.
 
-    The threshold lies halfway down to the surroundings, but at most `most_drop` below the core.
+    The region is the pixels above a threshold. That lies halfway between the texture at the core
+    and in the surroundings, but at most `max_drop` below the core.
     """
-    height, width = values.shape
-    radius = max(2, int(_CORE * min(height, width) / 2))
-    local = lax.optimization_barrier(blur(values, np.ones(2 * radius + 1)))
-    row, column = peak(jnp.exp(local) * (cam + _CAM_FLOOR))
-    rows, columns = (
-        _within(count, at - _SURROUNDINGS * count / 2, at + _SURROUNDINGS * count / 2)
-        for count, at in ((height, row), (width, column))
-    )
-    around = ((values * columns[None]).sum(1) * rows).sum() / (rows.sum() * columns.sum())
-    level = local[row, column]
-    threshold = level - ((level - around) / 2).clip(_LEAST_DROP, most_drop)
-    marked = lax.optimization_barrier(
-        jnp.float32(blur(values, _window(_SMOOTHING, values.shape)) > threshold)
-    )
+    height, width = log_texture.shape
+    radius = max(2, int(_CORE_WINDOW * min(height, width) / 2))
+    local_mean = materialize(blur(log_texture, np.ones(2 * radius + 1)))
+    row, column = peak(jnp.exp(local_mean) * (cam + _CAM_FLOOR))
 
-    least = min(_LEAST_MARKED, radius)
+    def window_around(centre: Array, length: int) -> Array:
+        half = _SURROUNDINGS_WINDOW * length / 2
+        return _interval_mask(length, centre - half, centre + half)
+
+    rows, columns = window_around(row, height), window_around(column, width)
+    window_sum = ((log_texture * columns[None]).sum(1) * rows).sum()
+    surroundings = window_sum / (rows.sum() * columns.sum())
+    level = local_mean[row, column]
+    threshold = level - ((level - surroundings) / 2).clip(_MIN_DROP, max_drop)
+    smoothed = blur(log_texture, _box_filter(_SMOOTHING_WINDOW, log_texture.shape))
+    marked = materialize(jnp.float32(smoothed > threshold))
+
+    min_marked = min(_MIN_MARKED, radius)
     left, right = column - radius, column + radius + 1
-    for _ in range(3):
-        top, bottom = _run_around(marked @ _within(width, left, right) >= least, row)
-        left, right = _run_around(_within(height, top, bottom) @ marked >= least, column)
-    return Region(jnp.stack([top, left, bottom, right]), level, around, marked)
+    for _ in range(_FITTING_ROUNDS):
+        marked_in_rows = marked @ _interval_mask(width, left, right)
+        top, bottom = _interval_around(marked_in_rows >= min_marked, row)
+        marked_in_columns = _interval_mask(height, top, bottom) @ marked
+        left, right = _interval_around(marked_in_columns >= min_marked, column)
+    return Region(jnp.stack([top, left, bottom, right]), level, surroundings, marked)
