@@ -14,10 +14,10 @@ import numpy as np
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.cli.train_data import CONVENTIONS, PROTOCOLS, a_tenth, load_data
-from jaxperturb.cli.train_run import DEFAULTS
 from jaxperturb.io.files import replacing
-from jaxperturb.training.epochs import score
+from jaxperturb.training.data import CONVENTIONS, default_holdout, load_data
+from jaxperturb.training.evaluation import PROTOCOLS, score
+from jaxperturb.training.settings import DataSettings
 
 BETAS = (1e-3, 3e-3, 1e-2)
 # Clean accuracy, and accuracy at each eps, from the authors' plotting script.
@@ -43,7 +43,7 @@ class Study:
     options: argparse.Namespace
 
     def __post_init__(self) -> None:
-        self.data, self.held_out = self.data.split(a_tenth(self.data))
+        self.data, self.held_out = self.data.split(default_holdout(self.data))
         self.usual = CONVENTIONS[self.name]
         self.eps = self.usual.eps[:3]
 
@@ -126,8 +126,8 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     is_file = options.data and Path(options.data).is_file()
-    source = {"dataset": options.data if is_file else options.study, "data": options.data}
-    data = load_data(DEFAULTS | source)
+    source = DataSettings(dataset=options.data if is_file else options.study, data=options.data)
+    data = load_data(source, tb.load_dataset)
     kinds = {"S": (False, 0.0), "G": (True, 0.0)}
     if options.study == "mnist":
         study = Study("mnist", "lenet", (2,), *data, options)

@@ -33,7 +33,9 @@ from .runs.jobs.sweep import contact_sheet
 from .runs.run_files import run_files
 from .runs.saved_run import SavedRun, load_run
 from .sweeps import Sweep, sweep
-from .training.epochs import Recipe, Training, train
+from .training.epochs import train
+from .training.result import Training
+from .training.settings import Recipe
 
 __all__ = [
     "APGD",

@@ -1,78 +1,159 @@
-"""`jaxperturb train`, with the flags of the Gabor paper's script."""
+"""`jaxperturb train`, with the flags of the Gabor paper's script.
 
+There is an option for each field of the classes in `training/settings.py`.
+"""
+
+import inspect
 import os
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import Field, fields
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from typer.core import TyperCommand
 
 from jaxperturb.cli.cluster import HELP, Cluster
-from jaxperturb.cli.data_options import LabelColumn, Limit, PixelRange, parse_pixel_range
+from jaxperturb.cli.data_options import parse_pixel_range
 from jaxperturb.cli.options import fraction, fractions, parse_shape
+from jaxperturb.training.settings import DataSettings, EvaluationSettings, NetworkSettings, Recipe
+from jaxperturb.viz.wording import as_typed
+
+_PANELS = {
+    "Data": DataSettings,
+    "Network": NetworkSettings,
+    "Training": Recipe,
+    "The best model": EvaluationSettings,
+}
+# The flags that are not simply the setting's name.
+_FLAGS = {
+    "dataset": ("--dataset", "-d"),
+    "arch": ("--arch", "-a"),
+    "batch_size": ("--train-batch",),
+    "weight_decay": ("--weight-decay", "--wd"),
+    "beta": ("--lambd",),
+    "adversarial": ("--train-adv/--no-train-adv",),
+    "adversarial_eps": ("--adv-eps",),
+    "adversarial_steps": ("--adv-steps",),
+}
+
+
+# Paths are stored in full, so that a training can be resumed from any folder.
+def _parse_dataset(text: str) -> str:
+    from jaxperturb.training.data import standard_name
+
+    return text if standard_name(text) else os.path.abspath(text)
+
+
+def _parse_labels(text: str) -> str:
+    return text if text == "folders" else os.path.abspath(text)
+
+
+# The settings that are converted from what is typed: the option's type, and the conversion.
+_PARSERS: dict[str, tuple[object, Callable[..., object]]] = {
+    "dataset": (str, _parse_dataset),
+    "data": (str, os.path.abspath),
+    "labels": (str, _parse_labels),
+    "pixel_range": (str, parse_pixel_range),
+    "input_shape": (str, parse_shape),
+    "schedule": (list[int], list),
+    "adversarial_eps": (str, partial(fraction, "adv-eps")),
+    "eps": (list[str], partial(fractions, "eps")),
+}
 
 
 class TrainCommand(TyperCommand):
+    """Accepts `--schedule 100 200`, as the authors' script does, for a repeated option."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """`--schedule 100 200`, as argparse takes it, becomes a repeated option."""
-        spread: list[str] = []
+        rewritten: list[str] = []
         for argument in args:
-            follows = spread[-2:-1] == ["--schedule"] and argument.isdecimal()
-            spread += ["--schedule", argument] if follows else [argument]
-        return super().parse_args(ctx, spread)
+            follows_schedule_value = rewritten[-2:-1] == ["--schedule"]
+            if follows_schedule_value and argument.isdecimal():
+                rewritten.append("--schedule")
+            rewritten.append(argument)
+        return super().parse_args(ctx, rewritten)
 
 
-class Selection(StrEnum):
-    holdout = "holdout"
-    test = "test"
+def _help_text(setting: Field) -> str:
+    text, default = setting.metadata["help"], setting.default
+    if setting.name == "augment":
+        return f"{text} The default depends on the data set."
+    if default is None or default is False or default == ():
+        return text
+    values = default if isinstance(default, tuple) else [default]
+    return f"{text} By default {' '.join(map(as_typed, values))}."
 
 
-class Protocol(StrEnum):
-    auto = "auto"
-    pgd = "pgd"
-    paper = "paper"
-    none = "none"
+def _option_type(setting: Field) -> Any:
+    if setting.name in _PARSERS:
+        option_type, _ = _PARSERS[setting.name]
+        return option_type
+    if get_origin(setting.type) is Literal:  # Typer takes choices as an enum
+        return StrEnum(setting.name, {choice: choice for choice in get_args(setting.type)})
+    return setting.type
 
 
-def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **settings)
+def _option_for(setting: Field, panel: str) -> inspect.Parameter:
+    """Make a setting's option. Its default is None, so that a checkpoint's value can stand in."""
+    flags = _FLAGS.get(setting.name, ())
+    option = typer.Option(
+        *flags, help=_help_text(setting), rich_help_panel=panel, show_default=False
+    )
+    return inspect.Parameter(
+        setting.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[_option_type(setting) | None, option],
+    )
 
 
-def _data(text: str, *names: str, **settings: Any) -> Any:
-    return _option("Data", text, *names, **settings)
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer an option for each setting, in place of the command's `**options`."""
+    *parameters, _ = inspect.signature(command).parameters.values()
+    for panel, group in _PANELS.items():
+        parameters += [_option_for(setting, panel) for setting in fields(group)]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
-def _network(text: str, *names: str) -> Any:
-    return _option("Network", text, *names)
+def _chosen_settings(options: Mapping[str, object]) -> dict[str, object]:
+    """Return the values of the options that the user has given."""
+    chosen = {}
+    for name, value in options.items():
+        if value in (None, [], ""):
+            continue
+        if name in _PARSERS:
+            _, parse = _PARSERS[name]
+            value = parse(value)
+        chosen[name] = value
+    return chosen
 
 
-def _recipe(text: str, *names: str) -> Any:
-    return _option("Training", text, *names)
-
-
-def _table(text: str, **settings: Any) -> Any:
-    return _option("The table at the end", text, **settings)
-
-
+@_with_settings
 def train(
     checkpoint: Annotated[
         Path | None,
         typer.Option(
-            "--checkpoint", "-c", help="The output folder: checkpoint, or that of --resume."
+            "--checkpoint",
+            "-c",
+            help="The output folder. By default that of --resume, or else ./checkpoint.",
         ),
     ] = None,
     resume: Annotated[
         Path | None,
-        typer.Option(help="A checkpoint to go on from. Its settings become the defaults."),
+        typer.Option(help="A checkpoint to resume. Its settings become the defaults."),
     ] = None,
     evaluate: Annotated[
         bool, typer.Option("--evaluate", "-e", help="Only score --resume on the test set.")
     ] = False,
     overwrite: Annotated[
         bool,
-        typer.Option("--overwrite", help="Replace an earlier run, after one epoch of this one."),
+        typer.Option("--overwrite", help="Replace an earlier training, after one epoch of this."),
     ] = False,
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Open a checkpoint that can run code.")
@@ -80,114 +161,39 @@ def train(
     cluster: Annotated[
         str | None, typer.Option(help=f"{HELP} Add @HOST:PORT, at which rank 0 listens.")
     ] = None,
-    dataset: Annotated[
-        str | None,
-        _data(
-            "cifar100 (default), cifar10, mnist, SVHN, imagenet, an .npz, a table or class "
-            "folders.",
-            "--dataset",
-            "-d",
-        ),
-    ] = None,
-    data: Annotated[str | None, _data("Where the named data set is, or is to go.")] = None,
-    labels: Annotated[
-        str | None, _data("For a folder of images: a table of files and classes.")
-    ] = None,
-    label_column: LabelColumn = None,
-    limit: Limit = None,
-    pixel_range: PixelRange = None,
-    input_shape: Annotated[str | None, _data("For folders: such as 64 or 28x28x1 (HxWxC).")] = None,
-    augment: Annotated[
-        str | None, _data("none, crop or crop-flip. By default by data set.")
-    ] = None,
-    select_on: Annotated[
-        Selection | None, _data("What chooses the best model. The paper used the test set.")
-    ] = None,
-    holdout: Annotated[
-        int | None, _data("Images to hold out: a tenth, at most 5000.", min=1)
-    ] = None,
-    arch: Annotated[
-        str | None,
-        _network(
-            "vgg16 (default), lenet, madry, alexnet, resnet18 or wide-resnet.", "--arch", "-a"
-        ),
-    ] = None,
-    kernels1: Annotated[int | None, _network("Gabor families for the first convolution.")] = None,
-    kernels2: Annotated[int | None, _network("For the second.")] = None,
-    kernels3: Annotated[int | None, _network("For the third.")] = None,
-    orientations: Annotated[int | None, _network("Angles in a family (8).")] = None,
-    epochs: Annotated[int | None, _recipe("In all (300).")] = None,
-    batch_size: Annotated[int | None, _recipe("Images in a step (128).", "--train-batch")] = None,
     test_batch: Annotated[
-        int | None, _recipe("Has no effect: scoring sizes its own batches.")
+        int | None, typer.Option(help="Has no effect. It is accepted for the authors' commands.")
     ] = None,
-    lr: Annotated[float | None, _recipe("The first learning rate (0.01).")] = None,
-    schedule: Annotated[
-        list[int] | None, _recipe("Zero-based epochs at whose start it falls (100 200).")
-    ] = None,
-    gamma: Annotated[float | None, _recipe("The factor by which it falls (0.1).")] = None,
-    momentum: Annotated[float | None, _recipe("SGD's (0.9).")] = None,
-    weight_decay: Annotated[
-        float | None, _recipe("On every parameter (5e-4).", "--weight-decay", "--wd")
-    ] = None,
-    beta: Annotated[float | None, _recipe("β, the weight of −mean(σ²) (0).", "--lambd")] = None,
-    seed: Annotated[int | None, _recipe("Seeds everything (111).")] = None,
-    adversarial: Annotated[
-        bool | None, _recipe("Train on PGD's examples.", "--train-adv/--no-train-adv")
-    ] = None,
-    adversarial_eps: Annotated[str | None, _recipe("Their radius (8/255).", "--adv-eps")] = None,
-    adversarial_steps: Annotated[int | None, _recipe("Their steps (20).", "--adv-steps")] = None,
-    attack: Annotated[Protocol | None, _table("By default auto. paper is PGD-200 × 10.")] = None,
-    attack_images: Annotated[
-        int | None, _table("A seeded sample of the test images.", min=1)
-    ] = None,
-    eps: Annotated[list[str] | None, _table("The radii. By default the paper's.")] = None,
+    **options: object,
 ) -> None:
     """Train a network with or without Gabor layers, and attack the best epoch's model."""
-    arguments = dict(locals())
-    from jaxperturb.attack.search import check_eps
-    from jaxperturb.cli.train_data import known_name
     from jaxperturb.runs.locks import claimed
     from jaxperturb.training.folder import TrainFolder
 
-    place = Cluster.parse(cluster)
+    host = Cluster.parse(cluster)
+    chosen = _chosen_settings(options)
     if evaluate and not resume:
         raise ValueError("--evaluate needs the checkpoint, as --resume.")
-    path = checkpoint or (resume.parent if resume else Path("checkpoint"))
-    # Paths are stored whole, so that a run can be resumed from anywhere.
-    parsed = {
-        "dataset": dataset and (dataset if known_name(dataset) else os.path.abspath(dataset)),
-        "data": data and os.path.abspath(data),
-        "labels": labels if labels in (None, "folders") else os.path.abspath(str(labels)),
-        "pixel_range": parse_pixel_range(pixel_range),
-        "input_shape": input_shape and parse_shape(input_shape),
-        "adversarial_eps": adversarial_eps and fraction("adv-eps", adversarial_eps),
-        "eps": eps and fractions("eps", eps),
-    }
-    check_eps(parsed["eps"] or 0, "linf")
+    if checkpoint is None:
+        checkpoint = resume.parent if resume else Path("checkpoint")
 
     with ExitStack() as lock:
         folder = None
-        if not (evaluate or place.rank):
-            lock.enter_context(claimed(path))
-            folder = TrainFolder(path, resume, overwrite=overwrite)
-        from jaxperturb.cli.train_run import (  # imports PyTorch, which takes seconds
-            DEFAULTS,
-            TrainRun,
-        )
+        if host.rank == 0 and not evaluate:
+            lock.enter_context(claimed(checkpoint))
+            folder = TrainFolder(checkpoint, resume, overwrite=overwrite)
+        # This takes seconds to import, so the folder is checked first.
+        from jaxperturb.cli import train_run
 
-        given = {
-            k: v for k, v in (arguments | parsed).items() if k in DEFAULTS and v not in (None, [])
-        }
         if evaluate:
-            run = TrainRun(given, resume, trust_code)
-            run.report(run.run.model)
+            experiment = train_run.prepare(chosen, resume, trust_code)
+            train_run.show_test_score(experiment, experiment.start.model)
             return
-        with place.joined():
-            run = TrainRun(given, resume, trust_code)
-            if folder:
-                run.train(folder)
+        with host.joined():
+            experiment = train_run.prepare(chosen, resume, trust_code)
+            if folder is None:
+                experiment.train_without_files()
             else:
-                run.follow()
-        if folder:
-            run.attack_best(folder, trust_code)
+                train_run.train_and_show(experiment, folder)
+        if folder is not None:
+            train_run.evaluate_best(experiment, folder, trust_code)

@@ -1,1 +1,1 @@
-"""Gabor layers, the networks of their paper, and training them."""
+"""The Gabor layer, its Lipschitz constants, and the networks of its paper."""

@@ -1,103 +1,145 @@
-"""Lays a network out as a graph, with PyTorch's names and first values for its weights."""
+"""Building a network directly as a graph, with PyTorch's names and initial weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxperturb.model.graph import INPUT, Graph, Layer, Node
 from jaxperturb.ops.gabor import rotated_grids
 from jaxperturb.ops.windows import Window
 
-# In training, the graph reads its random key under this name, among the weights.
-KEY = "<key>"
-Draw = Callable[[np.random.Generator, tuple[int, ...]], Any]
+# In training, the graph finds the random key for dropout among its weights, under this name.
+DROPOUT_KEY = "<key>"
+# The authors' names for λ, ψ, σ and γ, of which a Gabor layer has one for each family.
+FAMILY_PARAMETERS = ("Lambdas", "psis", "sigmas", "gammas_y")
+_BATCH_NORM_EPS = 1e-5
+
+# Takes a random generator and a shape, and returns the initial value of a weight.
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+Role = Literal["parameter", "statistic", "constant", "counter"]
 
 
 class Entry(NamedTuple):
-    """An item of the state dict.
+    """The description of one tensor in the PyTorch state dict.
 
     Attributes:
-        shape: PyTorch's.
-        role: "parameter", "statistic", "constant" or "counter". The graph reads the first two.
-        draw: Its first value.
-        axes: The order of PyTorch's axes in the graph's array. Any others have length 1.
+        shape: Its shape in PyTorch.
+        role: A trained "parameter", a BatchNorm's running "statistic", a Gabor layer's "constant"
+            grid, or a BatchNorm's "counter" of batches. The graph reads only the first two.
+        initialize: Gives its initial value.
+        axes: PyTorch's axes, in the order that the graph's array has them. Axes that are not
+            listed have length 1, and the graph's array lacks them.
     """
 
     shape: tuple[int, ...]
-    role: str
-    draw: Draw
+    role: Role
+    initialize: Initializer
     axes: tuple[int, ...] = (0,)
 
-    def _order(self) -> list[int]:
-        return [*self.axes, *(a for a in range(len(self.shape)) if a not in self.axes)]
+    def _permutation(self) -> list[int]:
+        dropped = [axis for axis in range(len(self.shape)) if axis not in self.axes]
+        return [*self.axes, *dropped]
 
-    def from_torch(self, array: Any) -> np.ndarray:
-        moved = np.asarray(array, np.float32).transpose(self._order())
+    def from_torch(self, array: ArrayLike) -> np.ndarray:
+        """Convert the tensor from PyTorch's layout to the graph's."""
+        moved = np.asarray(array, np.float32).transpose(self._permutation())
         return np.ascontiguousarray(moved.reshape(moved.shape[: len(self.axes)]))
 
-    def to_torch(self, array: Any) -> np.ndarray:
-        padded = np.asarray(array).reshape([self.shape[axis] for axis in self._order()])
-        return padded.transpose(np.argsort(self._order())).copy()
+    def to_torch(self, array: ArrayLike) -> np.ndarray:
+        """Convert the tensor from the graph's layout to PyTorch's."""
+        permutation = self._permutation()
+        with_all_axes = np.asarray(array).reshape([self.shape[axis] for axis in permutation])
+        return with_all_axes.transpose(np.argsort(permutation)).copy()
+
+    def constant_value(self) -> np.ndarray:
+        """Return the value of a "constant" entry, which does not depend on the generator."""
+        return np.array(self.initialize(np.random.default_rng(0), self.shape))
 
 
-class Norm(NamedTuple):
-    """A BatchNorm, whose batch `moments` are that node's value in training."""
+class BatchNorm(NamedTuple):
+    """A BatchNorm in training. The node `moments` gives the batch's mean and variance."""
 
     name: str
     moments: str
     momentum: float
 
 
-def _fixed(value: Any) -> Draw:
+def _constant(value: ArrayLike) -> Initializer:
     return lambda random, shape: np.broadcast_to(value, shape)
 
 
-def _uniform(fan_in: int) -> Draw:
+def _uniform(fan_in: int) -> Initializer:
+    """PyTorch's default for convolutions and linear layers: uniform within ±1/√fan_in."""
     return lambda random, shape: random.uniform(-1, 1, shape) / fan_in**0.5
 
 
-def _normal(std: float = 1) -> Draw:
+def _normal(std: float = 1) -> Initializer:
     return lambda random, shape: std * random.standard_normal(shape, np.float32)
 
 
+def _square_window(size: int, stride: int, padding: int) -> Window:
+    return Window((size, size), (stride, stride), ((padding, padding), (padding, padding)))
+
+
 class Builder:
-    """Each method adds a layer after the node `x`, and returns the new node's name."""
+    """Collects the nodes of a graph, and the entries of its state dict.
+
+    Each layer's method takes the name `x` of its input node, and returns the name of its output.
+
+    Args:
+        input_shape: (H, W, C) of one image.
+        families: For each of the first convolutions, the number of families of the Gabor layer
+            that replaces it. 0 keeps the convolution.
+        orientations: The number of angles in a family.
+        training: Whether to build dropout and BatchNorm as in PyTorch's train mode.
+    """
 
     def __init__(
         self, input_shape: Sequence[int], families: Sequence[int], orientations: int, training: bool
     ) -> None:
-        self.orientations, self.training = orientations, training
-        self._families: Iterator[int] = chain(families, repeat(0))
+        self._remaining_families = iter(families)
+        self._orientations = orientations
+        self._training = training
         self.shapes = {INPUT: tuple(input_shape)}
         self.nodes: list[Node] = []
         self.layers: list[Layer] = []
         self.entries: dict[str, Entry] = {}
-        self.norms: list[Norm] = []
+        self.batch_norms: list[BatchNorm] = []
 
     def graph(self) -> Graph:
+        """Return the graph, whose output is the last node."""
         return Graph(self.shapes[INPUT], tuple(self.nodes), self.nodes[-1].name, tuple(self.layers))
 
-    def node(self, op: str, *inputs: str, shape: Sequence[int] = (), **settings: Any) -> str:
-        name, shape = f"{op} {len(self.nodes)}", tuple(shape) or self.shapes[inputs[0]]
+    def node(self, op: str, *inputs: str, shape: Sequence[int] = (), **settings: object) -> str:
+        """Add one operator call. Without a `shape`, its output has the shape of its first input."""
+        name = f"{op} {len(self.nodes)}"
+        shape = tuple(shape) or self.shapes[inputs[0]]
         if min(shape) < 1:
             raise ValueError(f"Images of {self.shapes[INPUT][:2]} are too small for this network.")
         self.nodes.append(Node(name, op, inputs, shape, tuple(settings.items())))
         self.shapes[name] = shape
         return name
 
-    def named(self, name: str, kind: str, x: str) -> str:
-        """Makes `x` the output of a named layer."""
+    def name_layer(self, name: str, module_type: str, x: str) -> str:
+        """Make `x` the output of a named layer, which methods such as Grad-CAM can then read."""
         *size, channels = self.shapes[x]
-        shape = (1, channels, *size)
-        order = tuple(axis for axis in [*range(2, len(shape)), 1] if shape[axis] > 1)
-        self.layers.append(Layer(name, kind, x, shape, order))
+        torch_shape = (1, channels, *size)
+        channels_last = [*range(2, len(torch_shape)), 1]
+        stored_axes = tuple(axis for axis in channels_last if torch_shape[axis] > 1)
+        self.layers.append(Layer(name, module_type, x, torch_shape, stored_axes))
         return x
 
-    def _parameter(self, key: str, shape: tuple[int, ...], draw: Draw, *axes: int) -> str:
-        self.entries[key] = Entry(shape, "parameter", draw, axes or (0,))
+    def _parameter(
+        self,
+        key: str,
+        shape: tuple[int, ...],
+        initialize: Initializer,
+        axes: tuple[int, ...] = (0,),
+    ) -> str:
+        self.entries[key] = Entry(shape, "parameter", initialize, axes)
         return key
 
     def conv(
@@ -112,86 +154,101 @@ class Builder:
         bias: bool = True,
         kaiming: bool = False,
     ) -> str:
-        """A convolution, or a Gabor layer while `families` last. `kaiming` is torchvision's."""
-        margin = size // 2 if padding is None else padding
-        window = Window((size, size), (stride, stride), ((margin, margin), (margin, margin)))
-        *plane, inputs = self.shapes[x]
-        shape = (*window.output_size(plane), outputs)
-        if families := next(self._families):
+        """Add a convolution, or the Gabor layer that replaces it.
+
+        The default `padding` is half the size. `kaiming` initialises it as torchvision's networks
+        do, with a normal distribution that is scaled by the fan-out, and a bias of zero.
+        """
+        window = _square_window(size, stride, size // 2 if padding is None else padding)
+        *input_size, inputs = self.shapes[x]
+        shape = (*window.output_size(input_size), outputs)
+        if families := next(self._remaining_families, 0):
             weights = self._gabor_weights(name, inputs, outputs, size, families)
-            settings = {"window": window, "orientations": self.orientations}
-            return self.named(
-                name, "GaborLayer", self.node("gabor", x, *weights, shape=shape, **settings)
+            y = self.node(
+                "gabor", x, *weights, shape=shape, window=window, orientations=self._orientations
             )
-        usual = _uniform(inputs * size**2)
-        first = _normal((2 / (outputs * size**2)) ** 0.5) if kaiming else usual
-        weights = [
-            self._parameter(f"{name}.weight", (outputs, inputs, size, size), first, 2, 3, 1, 0)
-        ]
+            return self.name_layer(name, "GaborLayer", y)
+
+        if kaiming:
+            initial_weight = _normal((2 / (outputs * size**2)) ** 0.5)
+            initial_bias = _constant(0)
+        else:
+            initial_weight = initial_bias = _uniform(inputs * size**2)
+        kernel_shape = (outputs, inputs, size, size)
+        weights = [self._parameter(f"{name}.weight", kernel_shape, initial_weight, (2, 3, 1, 0))]
         if bias:
-            weights.append(
-                self._parameter(f"{name}.bias", (outputs,), _fixed(0) if kaiming else usual)
-            )
-        return self.named(
-            name, "Conv2d", self.node("conv", x, *weights, shape=shape, window=window, groups=1)
-        )
+            weights.append(self._parameter(f"{name}.bias", (outputs,), initial_bias))
+        y = self.node("conv", x, *weights, shape=shape, window=window, groups=1)
+        return self.name_layer(name, "Conv2d", y)
 
     def _gabor_weights(
         self, name: str, inputs: int, outputs: int, size: int, families: int
     ) -> list[str]:
-        count = families * self.orientations
+        """Add a Gabor layer's entries, and return the keys that the "gabor" operator takes."""
+        filter_count = families * self._orientations
         bank = [
-            self._parameter(f"{name}.{part}", (families, 1, 1, 1), _normal())
-            for part in ("Lambdas", "psis", "sigmas", "gammas_y")
+            self._parameter(f"{name}.{parameter}", (families, 1, 1, 1), _normal())
+            for parameter in FAMILY_PARAMETERS
         ]
-        bank.append(self._parameter(f"{name}.alphas", (count, 1, 1), _normal()))
-        thetas, x, y = rotated_grids((size, size), self.orientations)
-        grids = {"x": x[None], "y": y[None], "x_sq": x[None] ** 2, "y_sq": y[None] ** 2}
-        for part, value in {"thetas": thetas, **grids}.items():
-            self.entries[f"{name}.{part}"] = Entry(value.shape, "constant", _fixed(value))
-        shape = (outputs, inputs * count, 1, 1)
-        return [self._parameter(f"{name}.conv1x1.weight", shape, _uniform(shape[1]), 1, 0), *bank]
+        bank.append(self._parameter(f"{name}.alphas", (filter_count, 1, 1), _normal()))
+
+        # The graph computes these grids by itself, but the authors' state dicts hold them.
+        thetas, x, y = rotated_grids((size, size), self._orientations)
+        x, y = x[None], y[None]
+        for key, grid in {"thetas": thetas, "x": x, "y": y, "x_sq": x**2, "y_sq": y**2}.items():
+            self.entries[f"{name}.{key}"] = Entry(grid.shape, "constant", _constant(grid))
+
+        responses = inputs * filter_count
+        mixing = self._parameter(
+            f"{name}.conv1x1.weight", (outputs, responses, 1, 1), _uniform(responses), (1, 0)
+        )
+        return [mixing, *bank]
 
     def linear(self, name: str, x: str, outputs: int) -> str:
-        if len(self.shapes[x]) == 3:  # PyTorch flattens channels first
+        """Add a linear layer. A feature map is flattened for it as in PyTorch, channels first."""
+        if len(self.shapes[x]) == 3:
             height, width, channels = self.shapes[x]
             x = self.node("transpose", x, shape=(channels, height, width), axes=(0, 3, 1, 2))
-            x = self.node("reshape", x, shape=(prod(self.shapes[x]),), to=(prod(self.shapes[x]),))
+            flat = (prod(self.shapes[x]),)
+            x = self.node("reshape", x, shape=flat, to=flat)
         (inputs,) = self.shapes[x]
-        weight = self._parameter(f"{name}.weight", (outputs, inputs), _uniform(inputs), 1, 0)
+        weight = self._parameter(f"{name}.weight", (outputs, inputs), _uniform(inputs), (1, 0))
         bias = self._parameter(f"{name}.bias", (outputs,), _uniform(inputs))
-        return self.named(name, "Linear", self.node("linear", x, weight, bias, shape=(outputs,)))
+        y = self.node("linear", x, weight, bias, shape=(outputs,))
+        return self.name_layer(name, "Linear", y)
 
     def batch_norm(self, name: str, x: str, momentum: float = 0.1) -> str:
-        shape, eps = self.shapes[x][-1:], 1e-5
-        affine = [
-            self._parameter(f"{name}.{p}", shape, _fixed(v))
-            for p, v in (("weight", 1), ("bias", 0))
-        ]
-        running = f"{name}.running_mean", f"{name}.running_var"
-        for key, value in zip(running, (0, 1), strict=True):
-            self.entries[key] = Entry(shape, "statistic", _fixed(value))
-        self.entries[f"{name}.num_batches_tracked"] = Entry((), "counter", _fixed(0))
-        if not self.training:
-            return self.named(
-                name, "BatchNorm2d", self.node("batch_norm", x, *running, *affine, eps=eps)
-            )
-        both = self.node("train_batch_norm", x, *affine, eps=eps)
-        self.norms.append(Norm(name, self.node("item", both, shape=shape, index=1), momentum))
-        return self.node("item", both, index=0)
+        """Add a BatchNorm. `momentum` has PyTorch's meaning: the weight of the newest batch."""
+        shape = self.shapes[x][-1:]
+        weight = self._parameter(f"{name}.weight", shape, _constant(1))
+        bias = self._parameter(f"{name}.bias", shape, _constant(0))
+        mean, variance = f"{name}.running_mean", f"{name}.running_var"
+        self.entries[mean] = Entry(shape, "statistic", _constant(0))
+        self.entries[variance] = Entry(shape, "statistic", _constant(1))
+        self.entries[f"{name}.num_batches_tracked"] = Entry((), "counter", _constant(0))
+        if not self._training:
+            y = self.node("batch_norm", x, mean, variance, weight, bias, eps=_BATCH_NORM_EPS)
+            return self.name_layer(name, "BatchNorm2d", y)
+        output_and_moments = self.node("train_batch_norm", x, weight, bias, eps=_BATCH_NORM_EPS)
+        moments = self.node("item", output_and_moments, shape=shape, index=1)
+        self.batch_norms.append(BatchNorm(name, moments, momentum))
+        return self.node("item", output_and_moments, index=0)
 
-    def dropout(self, x: str, rate: float) -> str:
-        if not (self.training and rate):
+    def dropout(self, x: str, probability: float) -> str:
+        """Add dropout, in training only. Each one draws from its own stream of random numbers."""
+        if not self._training or probability == 0:
             return x
-        return self.node("dropout", x, KEY, rate=rate, stream=len(self.nodes))
+        return self.node("dropout", x, DROPOUT_KEY, rate=probability, stream=len(self.nodes))
 
     def relu(self, x: str) -> str:
         return self.node("relu", x)
 
     def max_pool(self, x: str, size: int = 2, padding: int = 0) -> str:
-        window = Window((size, size), (2, 2), ((padding, padding), (padding, padding)))
-        *plane, channels = self.shapes[x]
-        return self.node("max_pool", x, shape=(*window.output_size(plane), channels), window=window)
+        """Add a max-pool with a stride of 2."""
+        window = _square_window(size, 2, padding)
+        *input_size, channels = self.shapes[x]
+        shape = (*window.output_size(input_size), channels)
+        return self.node("max_pool", x, shape=shape, window=window)
 
-    def average(self, x: str) -> str:
+    def global_average_pool(self, x: str) -> str:
         return self.node("mean", x, shape=self.shapes[x][-1:], axes=(1, 2))

@@ -1,4 +1,4 @@
-"""One of the paper's networks: its weights, its Classifier, and its state dict both ways."""
+"""A network of the Gabor paper: its weights, its Classifier, and its PyTorch state dict."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,26 +11,53 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.checks import check_choice, check_count, check_number, some
-from jaxperturb.gabor.architectures import ARCHITECTURES, Design
-from jaxperturb.gabor.builder import Builder, Entry
+from jaxperturb.gabor.architectures import ARCHITECTURES, Hyperparameters
+from jaxperturb.gabor.builder import FAMILY_PARAMETERS, Builder, Entry, Role
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.preprocessing import Preprocessing
 from jaxperturb.ops.gabor import gabor_filters
+from jaxperturb.types import AnyArray
 
-MAX_FAMILIES, MAX_ORIENTATIONS, MAX_WEIGHTS = 256, 360, 2 * 10**9
-Weights = dict[str, Any]
+MAX_FAMILIES = 256
+MAX_ORIENTATIONS = 360
+MAX_WEIGHTS = 2 * 10**9
+# A network's parameters and running statistics in the graph's layout, by their state-dict keys.
+Weights = Mapping[str, AnyArray]
+# One value for all channels, or one for each.
+PerChannel = float | Sequence[float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class GaborNetwork:
-    """A network of Pérez et al. Its weights are a separate dict, under the authors' names.
+    """The description of a network from Pérez et al. (ECCV 2020), for `train`.
+
+    It holds no weights. Those are a separate dict, with the keys of the authors' state dicts.
 
     Attributes:
         name: "lenet", "madry", "alexnet", "vgg16", "resnet18" or "wide-resnet".
-        input_shape: (H, W, C).
-        families: Those of G1, G2 and G3. 0 keeps a convolution.
-        mean, std: The normalisation, one value or one for each channel.
-        depth, widening, dropout: The wide ResNet's.
+        input_shape: (H, W, C) of one image.
+        classes: The number of classes.
+        families: For each of the first three convolutions (two in "lenet" and "madry"), the number
+            of families of the Gabor layer that replaces it. 0 keeps the convolution, and the
+            default, (), keeps them all.
+        orientations: The number of angles in a family. The default is 8.
+        mean: The network gets (pixels − mean) / std. One value, or one for each channel. The
+            default is 0.5.
+        std: One value, or one for each channel. The default is 0.25.
+        class_names: One name for each class. The default, None, leaves them unnamed.
+        depth: The wide ResNet's depth, of the form 6n + 4. The default is 28.
+        widening: The wide ResNet's widening factor. The default is 10.
+        dropout: The wide ResNet's dropout probability. The default is 0.3.
+
+    Example:
+        >>> import jaxperturb as jp
+        >>> network = jp.GaborNetwork("lenet", (28, 28, 1), 10, families=[2])
+        >>> network
+        GaborNetwork('lenet', input_shape=(28, 28, 1), classes=10, families=(2, 0))
+        >>> network.gabor_layers
+        ['conv1']
+        >>> network.classifier(network.init(seed=0)).class_count()
+        10
     """
 
     name: str
@@ -38,8 +65,8 @@ class GaborNetwork:
     classes: int
     families: Sequence[int] = ()
     orientations: int = 8
-    mean: Any = 0.5
-    std: Any = 0.25
+    mean: PerChannel = 0.5
+    std: PerChannel = 0.25
     class_names: Sequence[str] | None = None
     depth: int = 28
     widening: int = 10
@@ -47,10 +74,10 @@ class GaborNetwork:
 
     def __post_init__(self) -> None:
         check_choice("The architecture", self.name, ARCHITECTURES)
-        places = len(ARCHITECTURES[self.name].places)
-        families = [check_count("families", f, 0, MAX_FAMILIES) for f in self.families]
-        if any(families[places:]):
-            raise ValueError(f"{self.name} has only {places} layers that can be Gabor layers.")
+        replaceable = len(ARCHITECTURES[self.name].replaceable)
+        families = [check_count("families", count, 0, MAX_FAMILIES) for count in self.families]
+        if any(families[replaceable:]):
+            raise ValueError(f"{self.name} has only {replaceable} layers that can be Gabor layers.")
         if len(self.input_shape) != 3:
             raise ValueError(f"input_shape is (H, W, C), not {self.input_shape}.")
         check_count("classes", self.classes, 2, 10**6)
@@ -59,50 +86,63 @@ class GaborNetwork:
         check_number("dropout", self.dropout, 0, 0.99)
         if check_count("depth", self.depth, 10, 1000) % 6 != 4:
             raise ValueError(f"A wide ResNet's depth is 6n + 4, not {self.depth}.")
-        # Tuples, so that a network can be a static argument.
-        tidy = {
+
+        # Tuples make a network hashable, so that it can be a static argument of `jit`.
+        as_tuples = {
             "input_shape": tuple(map(int, self.input_shape)),
-            "families": (*families, 0, 0, 0)[:places],
-            "class_names": self.class_names and tuple(self.class_names),
+            "families": (*families, 0, 0, 0)[:replaceable],
+            "class_names": None if self.class_names is None else tuple(self.class_names),
+            "mean": _per_channel(self.mean, self.input_shape[2]),
+            "std": _per_channel(self.std, self.input_shape[2]),
         }
-        for name in ("mean", "std"):
-            values = np.broadcast_to(np.ravel(getattr(self, name)), self.input_shape[2])
-            tidy[name] = tuple(values.astype(np.float32).tolist())
-        for name, value in tidy.items():
+        for name, value in as_tuples.items():
             object.__setattr__(self, name, value)
         if self.parameter_count > MAX_WEIGHTS:
             raise ValueError(f"This network would have {self.parameter_count:,} weights.")
 
-    def built(self, *, training: bool) -> Builder:
+    def __repr__(self) -> str:
+        return (
+            f"GaborNetwork({self.name!r}, input_shape={self.input_shape}, classes={self.classes}, "
+            f"families={self.families})"
+        )
+
+    def build(self, *, training: bool) -> Builder:
+        """Build the network's graph, in train mode or in eval mode."""
         builder = Builder(self.input_shape, self.families, self.orientations, training)
-        design = Design(self.classes, self.depth, self.widening, self.dropout)
-        ARCHITECTURES[self.name].build(builder, design)
+        hyperparameters = Hyperparameters(self.classes, self.depth, self.widening, self.dropout)
+        ARCHITECTURES[self.name].build(builder, hyperparameters)
         return builder
 
     @cached_property
-    def _layout(self) -> Builder:
-        return self.built(training=False)
+    def _eval_mode(self) -> Builder:
+        return self.build(training=False)
 
-    def entries(self, *roles: str) -> dict[str, Entry]:
-        return {key: entry for key, entry in self._layout.entries.items() if entry.role in roles}
+    def entries(self, *roles: Role) -> dict[str, Entry]:
+        """Describe the tensors of the state dict that have one of these roles, in its order."""
+        return {key: entry for key, entry in self._eval_mode.entries.items() if entry.role in roles}
 
     @property
     def parameter_count(self) -> int:
+        """The number of trained weights."""
         return sum(prod(entry.shape) for entry in self.entries("parameter").values())
 
     @property
     def gabor_layers(self) -> list[str]:
-        return [layer.name for layer in self._layout.layers if layer.kind == "GaborLayer"]
+        """The names of the Gabor layers."""
+        return [layer.name for layer in self._eval_mode.layers if layer.kind == "GaborLayer"]
 
     def init(self, seed: int = 0) -> Weights:
-        """First weights, from PyTorch's distributions."""
-        random, entries = np.random.default_rng(seed), self.entries("parameter", "statistic")
-        return {key: e.from_torch(e.draw(random, e.shape)) for key, e in entries.items()}
+        """Draw initial weights, from the same distributions as PyTorch."""
+        random = np.random.default_rng(seed)
+        return {
+            key: entry.from_torch(entry.initialize(random, entry.shape))
+            for key, entry in self.entries("parameter", "statistic").items()
+        }
 
     def classifier(self, weights: Weights) -> Classifier:
-        """The network in eval mode, for every method."""
+        """Return the network with these weights, in eval mode, as a model for any method."""
         return Classifier(
-            self._layout.graph(),
+            self._eval_mode.graph(),
             jax.device_put(weights),
             input_shape=self.input_shape,
             mean=self.mean,
@@ -112,81 +152,104 @@ class GaborNetwork:
         )
 
     def filters(self, weights: Weights, layer: str) -> Array:
-        """A Gabor layer's bank, as (families, orientations, k, k)."""
-        parts = (
-            weights[f"{layer}.{p}"] for p in ("Lambdas", "psis", "sigmas", "gammas_y", "alphas")
-        )
-        size = self._layout.entries[f"{layer}.x"].shape[-1]
-        bank = gabor_filters(*parts, size=size, orientations=self.orientations)
+        """Compute the filters of the named Gabor layer, as (families, orientations, size, size)."""
+        parameters = (weights[f"{layer}.{name}"] for name in (*FAMILY_PARAMETERS, "alphas"))
+        size = self._eval_mode.entries[f"{layer}.x"].shape[-1]
+        bank = gabor_filters(*parameters, size=size, orientations=self.orientations)
         return bank.reshape(-1, self.orientations, size, size)
 
     def state_dict(self, weights: Weights, steps: int = 0) -> dict[str, np.ndarray]:
-        """Every entry that the authors' network has, in its layout and order."""
+        """Convert weights to the authors' state dict, with its layout, order and constants.
+
+        `steps` becomes each BatchNorm's `num_batches_tracked`.
+        """
         state = {
-            key: np.float32(getattr(self, key)).reshape(1, -1, 1, 1) for key in ("mean", "std")
+            "mean": np.array(self.mean, np.float32).reshape(1, -1, 1, 1),
+            "std": np.array(self.std, np.float32).reshape(1, -1, 1, 1),
         }
-        for key, entry in self._layout.entries.items():
+        for key, entry in self._eval_mode.entries.items():
             if entry.role == "constant":
-                state[key] = np.array(entry.draw(np.random.default_rng(0), entry.shape))
+                state[key] = entry.constant_value()
+            elif entry.role == "counter":
+                state[key] = np.array(steps)
             else:
-                state[key] = (
-                    np.array(steps) if entry.role == "counter" else entry.to_torch(weights[key])
-                )
+                state[key] = entry.to_torch(weights[key])
         return state
 
     def weights_from(self, state: Mapping[str, np.ndarray]) -> Weights:
-        """The inverse of `state_dict`. A missing, surplus or misshapen entry is an error."""
-        wanted, entries = self.entries("parameter", "statistic"), self._layout.entries
-        missing = [key for key in wanted if key not in state]
+        """Convert a state dict to weights. A missing, surplus or misshapen entry is an error."""
+        entries = self._eval_mode.entries
+        required = self.entries("parameter", "statistic")
+        missing = [key for key in required if key not in state]
         surplus = [key for key in state if key not in (*entries, "mean", "std")]
         if missing or surplus:
             raise ValueError(
                 f"The weights do not fit {self.name}. Missing: {some(missing)}. "
                 f"Surplus: {some(surplus)}."
             )
-        for key in (key for key in entries if key in state):
-            if state[key].shape != entries[key].shape:
+        for key, entry in entries.items():
+            if key in state and state[key].shape != entry.shape:
                 raise ValueError(
                     f"{key} is {state[key].shape}, but {self.name} on images of {self.input_shape} "
-                    f"needs {entries[key].shape}. Was it trained at another input shape?"
+                    f"needs {entry.shape}. Was it trained at another input shape?"
                 )
         for key, entry in self.entries("constant").items():
-            expected = entry.draw(np.random.default_rng(0), entry.shape)
-            if not np.allclose(state.get(key, expected), expected, atol=1e-2):
+            if key in state and not np.allclose(state[key], entry.constant_value(), atol=1e-2):
                 raise ValueError(f"{key} is not the Gabor layer's usual grid.")
-        return {key: entry.from_torch(state[key]) for key, entry in wanted.items()}
+        return {key: entry.from_torch(state[key]) for key, entry in required.items()}
 
 
-def _name_of(state: Mapping[str, Any]) -> str | None:
-    """lenet has madry's head too, so it is asked first."""
+def _per_channel(values: PerChannel, channels: int) -> tuple[float, ...]:
+    """Return a value for each channel, rounded to float32 as a checkpoint stores it."""
+    return tuple(np.broadcast_to(np.ravel(values), channels).astype(np.float32).tolist())
+
+
+def _architecture_name(state: Mapping[str, object]) -> str | None:
+    """Recognise an architecture by its first and last layers' keys."""
+    # lenet has all the keys that madry is recognised by, so it comes first in ARCHITECTURES.
     for name, architecture in ARCHITECTURES.items():
-        first = architecture.places[0]
-        has_first = f"{first}.weight" in state or f"{first}.Lambdas" in state
-        if has_first and {"mean", "std", f"{architecture.head}.weight"} <= state.keys():
+        first_layer = architecture.replaceable[0]
+        has_first_layer = f"{first_layer}.weight" in state or f"{first_layer}.Lambdas" in state
+        other_keys = {"mean", "std", f"{architecture.last_layer}.weight"}
+        if has_first_layer and other_keys <= state.keys():
             return name
     return None
 
 
-def is_network(state: Mapping[str, Any]) -> bool:
-    return _name_of(state) is not None
+def is_network(state: Mapping[str, object]) -> bool:
+    """Return whether a state dict has the keys of one of the paper's networks."""
+    return _architecture_name(state) is not None
 
 
 def find_network(
-    state: Mapping[str, np.ndarray], size: Sequence[int] = (), **known: Any
+    state: Mapping[str, np.ndarray], size: Sequence[int] = (), **overrides: object
 ) -> GaborNetwork:
-    """The network that a state dict belongs to. The keys do not tell the input's `size`."""
-    if (name := _name_of(state)) is None:
+    """Work out which network a state dict belongs to, from its keys and shapes.
+
+    Args:
+        state: The state dict.
+        size: The images' (H, W), which a state dict does not tell. By default it is 28×28 for grey
+            images and 32×32 for others.
+        overrides: Fields of `GaborNetwork` that the caller knows.
+    """
+    name = _architecture_name(state)
+    if name is None:
         raise ValueError("The weights belong to none of the Gabor paper's networks.")
-    places, head = ARCHITECTURES[name][1:]
-    channels, (classes, width) = state["mean"].size, state[f"{head}.weight"].shape
-    found: dict[str, Any] = {"mean": state["mean"], "std": state["std"]}
-    found["families"] = [len(state.get(f"{place}.Lambdas", ())) for place in places]
-    for place, families in zip(places, found["families"], strict=True):
-        if families:
-            found["orientations"] = len(state.get(f"{place}.alphas", ())) // families
+    architecture = ARCHITECTURES[name]
+    classes, features = state[f"{architecture.last_layer}.weight"].shape
+    families = [len(state.get(f"{layer}.Lambdas", ())) for layer in architecture.replaceable]
+    fields: dict[str, Any] = {"mean": state["mean"], "std": state["std"], "families": families}
+    for layer, count in zip(architecture.replaceable, families, strict=True):
+        if count:
+            fields["orientations"] = len(state.get(f"{layer}.alphas", ())) // count
     if name == "wide-resnet":
         blocks = {key.split(".")[1] for key in state if key.startswith("layer1.")}
-        found |= {"depth": 6 * len(blocks) + 4, "widening": width // 64}
-        found["dropout"] = 0.4 if found["depth"] == 16 else 0.3
-    size = size[:2] or ((28, 28) if channels == 1 else (32, 32))
-    return GaborNetwork(name, (*size, channels), classes, **found | known)
+        fields["depth"] = 6 * len(blocks) + 4
+        fields["widening"] = features // 64
+        # Dropout has no weights, so this is what the authors use at each depth.
+        fields["dropout"] = 0.4 if fields["depth"] == 16 else 0.3
+    channels = state["mean"].size
+    usual_size = (28, 28) if channels == 1 else (32, 32)
+    input_shape = (*(size[:2] or usual_size), channels)
+    fields.update(overrides)
+    return GaborNetwork(name, input_shape, classes, **fields)

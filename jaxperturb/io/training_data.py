@@ -1,14 +1,19 @@
-"""Training data from an .npz file, class folders or a table of labels."""
+"""Reading training data from an .npz file, class folders or a table of labels.
+
+Each reader returns the training set, and the test set or None if the source has none.
+"""
 
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 from PIL import Image
 
 from jaxperturb.io.array_inputs import class_indices, read_npz
-from jaxperturb.io.datasets import Dataset
+from jaxperturb.io.datasets import Dataset, Rows
 from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.images import load_images
 from jaxperturb.io.inputs import find_inputs
@@ -17,110 +22,148 @@ from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runtime.devices import MEGABYTE
 
-# Folders that decode to more than this are read again in every epoch.
-MOST_IN_MEMORY = 2048 * MEGABYTE
-_SMALL_SIDE, _USUAL_SIZE = 64, (224, 224)
-# Files, and the name of each one's class.
-_Listing = tuple[list[Path], list[str]]
+# Files that decode to more bytes than this are read again in every epoch.
+MAX_BYTES_IN_MEMORY = 2048 * MEGABYTE
+# By default, images with no side over this many pixels keep their size, and others are resized.
+_SMALL_SIDE = 64
+DEFAULT_SIZE = (224, 224)
+# Files are decoded to floats, which are four times as large as uint8, so only this many at once.
+_DECODED_AT_ONCE = 256
+
+
+class _LabelledFiles(NamedTuple):
+    """Image files, and the name of each one's class."""
+
+    paths: list[Path]
+    classes: list[str]
 
 
 class ImageFiles:
-    """Files that stand in for an (N, H, W, C) uint8 array, and are decoded on demand."""
+    """Files that stand in for an (N, H, W, C) uint8 array. `np.asarray` decodes them."""
 
     dtype = np.dtype(np.uint8)
 
     def __init__(
-        self, paths: Any, image_shape: Sequence[int], pixel_range: PixelRange = None
+        self,
+        paths: Sequence[Path] | np.ndarray,
+        image_shape: Sequence[int],
+        pixel_range: PixelRange = None,
     ) -> None:
         self.pixel_range = pixel_range
         self.paths = np.asarray(paths, object)
         self.shape = (len(paths), *image_shape)
 
-    def __getitem__(self, rows: Any) -> "ImageFiles":
+    def __getitem__(self, rows: Rows) -> "ImageFiles":
         return ImageFiles(self.paths[rows], self.shape[1:], self.pixel_range)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        sized = Classifier(lambda x: x, input_shape=self.shape[1:])
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        # `load_images` takes the shape that it resizes to from a model.
+        model = Classifier(lambda x: x, input_shape=self.shape[1:])
         images = np.empty(self.shape, np.uint8)
-        for first in range(0, len(images), 256):  # as floats they are four times as large
-            rows = slice(first, first + 256)
-            images[rows] = np.rint(
-                255 * load_images(self.paths[rows], sized, pixel_range=self.pixel_range)
-            )
+        for start in range(0, len(images), _DECODED_AT_ONCE):
+            rows = slice(start, start + _DECODED_AT_ONCE)
+            pixels = load_images(self.paths[rows], model, pixel_range=self.pixel_range)
+            images[rows] = np.rint(255 * pixels)
         return images
 
 
 def from_npz(path: Path, pixel_range: PixelRange = None) -> tuple[Dataset, Dataset | None]:
-    """The training set, and perhaps a test set. See `read_npz` for the keys."""
+    """Read an .npz file. See `read_npz` for its keys."""
 
-    def part(name: str) -> Dataset | None:
-        if (data := read_npz(path, name, pixel_range)) is None:
+    def read_split(split: str) -> Dataset | None:
+        data = read_npz(path, split, pixel_range)
+        if data is None:
             return None
         if data.labels is None:
-            raise ValueError(f"{path} needs y_{name}, the labels of its {name} images.")
+            raise ValueError(f"{path} needs y_{split}, the labels of its {split} images.")
         data = data._replace(labels=class_indices(data.labels))
-        data.check(name)
+        data.check(split)
         return data
 
-    if (data := part("train")) is None:
+    training = read_split("train")
+    if training is None:
         raise ValueError(f"{path} needs x_train and y_train.")
-    return data, part("test")
+    return training, read_split("test")
 
 
-def _listed(folder: Path) -> _Listing:
+def _list_class_folders(folder: Path) -> _LabelledFiles:
     inputs, _ = find_inputs([folder])
-    if loose := [item.path for item in inputs if item.path.parent == folder]:
-        raise ValueError(
-            f"{loose[0]} is in no class folder. Each class needs a folder in {folder}, or give "
-            "--labels a table."
-        )
-    return [item.path for item in inputs], [item.folder for item in inputs]
+    for item in inputs:
+        if item.path.parent == folder:
+            raise ValueError(
+                f"{item.path} is in no class folder. Each class needs a folder in {folder}, or "
+                "give `labels` a table."
+            )
+    return _LabelledFiles([item.path for item in inputs], [item.folder for item in inputs])
 
 
-def _own_shape(path: Path) -> tuple[int, ...]:
-    with Image.open(path) as image:
-        return (*(image.size[::-1] if max(image.size) <= _SMALL_SIDE else _USUAL_SIZE), 3)
+def _image_shape(requested: Sequence[int], first_file: Path) -> tuple[int, ...]:
+    """Return (H, W, C) from a requested (H, W, C) or (H, W), or else from the first file."""
+    if requested:
+        return (*requested, 3)[:3]
+    with Image.open(first_file) as image:
+        is_small = max(image.size) <= _SMALL_SIDE
+        size = (image.height, image.width) if is_small else DEFAULT_SIZE
+    return (*size, 3)
 
 
-def _datasets(
-    listings: Sequence[_Listing],
-    names: Sequence[str],
+def _as_datasets(
+    training: _LabelledFiles,
+    test: _LabelledFiles | None,
+    class_names: Sequence[str],
     shape: Sequence[int],
     pixel_range: PixelRange,
 ) -> tuple[Dataset, Dataset | None]:
-    """Without a `shape`, small images keep the first one's size, and others become 224²."""
-    if unknown := sorted(set(listings[-1][1]) - set(names)):
+    """Turn lists of files into data sets, which are decoded now if they fit in memory."""
+    if test and (unknown := set(test.classes) - set(class_names)):
         raise ValueError(
-            f"The test images have the class {unknown[0]!r}, and the training images not."
+            f"The test images have the class {min(unknown)!r}, and the training images not."
         )
-    shape = (*shape, 3)[:3] if shape else _own_shape(listings[0][0][0])
-    index = {name: number for number, name in enumerate(names)}
-    sets = [
-        Dataset(ImageFiles(paths, shape, pixel_range), np.array([index[c] for c in classes]), names)
-        for paths, classes in listings
-    ]
-    if sum(np.prod(data.images.shape) for data in sets) <= MOST_IN_MEMORY:
-        sets = [data.loaded() for data in sets]
-    return sets[0], sets[1] if sets[1:] else None
+    shape = _image_shape(shape, training.paths[0])
+    image_count = len(training.paths) + (len(test.paths) if test else 0)
+    fits_in_memory = image_count * prod(shape) <= MAX_BYTES_IN_MEMORY
+    index_of = {name: index for index, name in enumerate(class_names)}
+
+    def as_dataset(files: _LabelledFiles) -> Dataset:
+        labels = np.array([index_of[name] for name in files.classes])
+        data = Dataset(ImageFiles(files.paths, shape, pixel_range), labels, class_names)
+        return data.loaded() if fits_in_memory else data
+
+    return as_dataset(training), as_dataset(test) if test else None
+
+
+def _has_subfolders(folder: Path) -> bool:
+    return any(path.is_dir() and not path.name.startswith(".") for path in folder.iterdir())
+
+
+def _split_folders(root: Path) -> tuple[Path, Path | None]:
+    """Return the folder that holds the training classes, and the one for testing if it exists."""
+    subfolders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
+    training = next((subfolders[name] for name in TRAIN_SPLITS if name in subfolders), None)
+    test = next((subfolders[name] for name in TEST_SPLITS if name in subfolders), None)
+    # "train" can also be a class, of vehicles. A class holds images, and a split holds folders.
+    if training and (test or _has_subfolders(training)):
+        return training, test
+    return root, None
 
 
 def from_folders(
     root: Path, shape: Sequence[int] = (), pixel_range: PixelRange = None
 ) -> tuple[Dataset, Dataset | None]:
-    """Class folders in `root`, or in its `train` and `test` or `val`. Classes count in order."""
-    parts = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    training = next((parts[name] for name in TRAIN_SPLITS if name in parts), None)
-    tests = [parts[name] for name in TEST_SPLITS if name in parts]
-    # "train" is also a class, of vehicles. That holds images, where a split holds folders.
-    if training and (tests or any(p.is_dir() and p.name[0] != "." for p in training.iterdir())):
-        listings = [_listed(folder) for folder in (training, *tests[:1])]
-    else:
-        listings = [_listed(root)]
-    if set(map(str.lower, listings[0][1])) <= {*TRAIN_SPLITS, *TEST_SPLITS}:
+    """Read class folders that are in `root`, or in its `train` and its `test` or `val`.
+
+    The classes are numbered in sorted order. Without a `shape`, small images get the size of the
+    first one, and others become 224×224.
+    """
+    training_folder, test_folder = _split_folders(root)
+    training = _list_class_folders(training_folder)
+    test = _list_class_folders(test_folder) if test_folder else None
+    class_names = sorted(set(training.classes))
+    if all(name.lower() in (*TRAIN_SPLITS, *TEST_SPLITS) for name in class_names):
         raise ValueError(
             f"{root} has splits, but none is named train. Name the folder of the classes."
         )
-    return _datasets(listings, sorted(set(listings[0][1])), shape, pixel_range)
+    return _as_datasets(training, test, class_names, shape, pixel_range)
 
 
 def from_table(
@@ -130,25 +173,24 @@ def from_table(
     shape: Sequence[int],
     pixel_range: PixelRange,
 ) -> tuple[Dataset, Dataset | None]:
-    """The images below `root` that the table labels, or without a root all that it names.
+    """Read the images below `root` that a table labels, or without a root all that it names.
 
-    Classes count in sorted order, and numbers by value.
+    The classes are numbered in sorted order, by value if all of them are numbers.
     """
-    is_source, root = root is None, root or table.parent
-    paths = [item.path for item in find_inputs([root])[0]]
-    cells, _ = read_label_table(table, paths, column, is_source=is_source)
-    labels = {paths[row]: set(filter(None, own)) for row, own in sorted(cells.items()) if any(own)}
-    for path, own in labels.items():
-        if len(own) > 1:
-            raise ValueError(f"{table} gives {path} the labels {' and '.join(sorted(own))}.")
-    if not (classes := [own.pop() for own in labels.values()]):
-        raise ValueError(f"{table} labels none of the images in {root}.")
-    names = sorted(set(classes), key=int if all(map(str.isdecimal, classes)) else str)
-    return _datasets([(list(labels), classes)], names, shape, pixel_range)
-
-
-def channel_statistics(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """Each channel's mean and standard deviation, over some hundreds of evenly spaced images."""
-    sample = data.take(slice(None, None, max(1, len(data.labels) // 256))).loaded().images
-    pixels = sample.reshape(-1, sample.shape[3]) / (255 if sample.dtype == np.uint8 else 1)
-    return pixels.mean(0, np.float64), np.maximum(pixels.std(0, np.float64), 1 / 255)
+    folder = root or table.parent
+    inputs, _ = find_inputs([folder])
+    paths = [item.path for item in inputs]
+    cells_of_image, _ = read_label_table(table, paths, column, is_source=root is None)
+    files = _LabelledFiles([], [])
+    for index, cells in sorted(cells_of_image.items()):
+        labels = sorted({cell for cell in cells if cell})
+        if len(labels) > 1:
+            raise ValueError(f"{table} gives {paths[index]} the labels {' and '.join(labels)}.")
+        if labels:
+            files.paths.append(paths[index])
+            files.classes.append(labels[0])
+    if not files.paths:
+        raise ValueError(f"{table} labels none of the images in {folder}.")
+    are_numbers = all(name.isdecimal() for name in files.classes)
+    class_names = sorted(set(files.classes), key=int if are_numbers else str)
+    return _as_datasets(files, None, class_names, shape, pixel_range)

@@ -1,135 +1,38 @@
-"""Training on the host: shuffling, the schedule, validation and divergence."""
+"""The training loop on the host: shuffling, the schedule, validation and divergence."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from collections.abc import Iterator
+from math import prod
 
-import jax
 import numpy as np
+from jax import Array
 
-from jaxperturb.checks import check_choice, check_count, check_number
-from jaxperturb.engine.loop import MAX_STEPS, strongly_typed
-from jaxperturb.gabor.network import GaborNetwork, Weights
+from jaxperturb.engine.loop import strongly_typed
+from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.io.datasets import Dataset
-from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.runtime.compilation import Programs
 from jaxperturb.runtime.devices import MEGABYTE, default_device
 from jaxperturb.runtime.threads import map_in_order
-from jaxperturb.training.sharding import Sharing
-from jaxperturb.training.step import Augmentation, Progressing, Step, take_steps
+from jaxperturb.training.evaluation import score
+from jaxperturb.training.result import Figures, Training
+from jaxperturb.training.settings import Recipe
+from jaxperturb.training.sharding import DataParallel
+from jaxperturb.training.step import Step, TrainState, take_steps
 from jaxperturb.types import Progress
 
-MAX_BATCH = 65_536
-# Images go to the device in blocks of about this size, so memory does not grow with the data.
-BLOCK_BYTES = 32 * MEGABYTE
-# XLA pages in its scratch memory on every call, so calls are kept about this long.
-CALL_SECONDS = 10.0
-CLUSTER_STEPS_IN_CALL = 32
+# Batches go to the device in blocks of about this size, so memory does not grow with the data.
+_BLOCK_BYTES = 32 * MEGABYTE
+# XLA pages in its scratch memory on every call, so each call takes steps for about this long.
+_SECONDS_PER_CALL = 10.0
+# The hosts of a cluster must make the same calls, so they cannot go by their own clocks.
+_CLUSTER_STEPS_PER_CALL = 32
 # No healthy network's cross-entropy comes near this.
-DIVERGED_LOSS = 1e4
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to train. The defaults are those of the authors' script.
-
-    Attributes:
-        schedule: The zero-based epochs at whose start `lr` is multiplied by `gamma`.
-        beta: The weight of −mean(σ²).
-        augment: "none", "crop" or "crop-flip".
-        adversarial: Train on PGD's examples, made with the network in eval mode.
-    """
-
-    epochs: int = 300
-    batch_size: int = 128
-    lr: float = 0.01
-    schedule: Sequence[int] = (100, 200)
-    gamma: float = 0.1
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-    beta: float = 0.0
-    augment: Augmentation = "none"
-    adversarial: bool = False
-    adversarial_eps: float = 8 / 255
-    adversarial_steps: int = 20
-    seed: int = 111
-
-    def __post_init__(self) -> None:
-        for epoch in (self.epochs, *self.schedule):
-            check_count("An epoch count", epoch, 0, MAX_STEPS)
-        check_count("The batch size", self.batch_size, 1, MAX_BATCH)
-        check_count("adversarial_steps", self.adversarial_steps, 1, MAX_STEPS)
-        check_count("seed", self.seed, 0, 2**32 - 1)
-        for name in ("lr", "gamma", "weight_decay", "beta"):
-            check_number(name, getattr(self, name))
-        for name in ("momentum", "adversarial_eps"):
-            check_number(name, getattr(self, name), 0, 1)
-        check_choice("augment", self.augment, get_args(Augmentation))
-
-    def rate(self, epoch: int) -> float:
-        return self.lr * self.gamma ** sum(start <= epoch for start in set(self.schedule))
-
-
-class Figures(NamedTuple):
-    """One epoch's row of the log. Losses are cross-entropy, and accuracies are in percent."""
-
-    lr: float
-    train_loss: float
-    valid_loss: float
-    train_accuracy: float
-    valid_accuracy: float
-
-
-@dataclass(frozen=True)
-class Training:
-    """A run after `epochs` whole epochs. It holds all that the next one depends on."""
-
-    network: GaborNetwork
-    weights: Weights
-    momentum: Weights
-    epochs: int = 0
-    steps: int = 0
-    log: tuple[Figures, ...] = ()
-    best_accuracy: float = 0.0
-
-    @classmethod
-    def start(cls, network: GaborNetwork, seed: int = 0) -> "Training":
-        weights = network.init(seed)
-        return cls(
-            network, weights, {k: np.zeros_like(weights[k]) for k in network.entries("parameter")}
-        )
-
-    @property
-    def state(self) -> Progressing:
-        return jax.device_put(Progressing(self.weights, self.momentum, np.int32(self.steps)))
-
-    @property
-    def model(self) -> Classifier:
-        return self.network.classifier(self.weights)
-
-
-def blocks(data: Dataset) -> Iterator[Dataset]:
-    """The data in order, a block at a time in memory."""
-    size = max(1, BLOCK_BYTES // int(np.prod(data.images.shape[1:])))
-    return (
-        data.take(slice(first, first + size)).loaded() for first in range(0, len(data.labels), size)
-    )
-
-
-def score(model: Classifier, data: Dataset) -> tuple[float, float]:
-    """The mean cross-entropy, and the accuracy in percent."""
-    loss = right = 0.0
-    for images, labels, _ in blocks(data):
-        logits = np.asarray(model(images), np.float64)
-        with np.errstate(invalid="ignore"):  # the caller reports NaN
-            loss += (np.logaddexp.reduce(logits, 1) - logits[np.arange(len(labels)), labels]).sum()
-        right += (logits.argmax(1) == labels).sum()
-    return float(loss / len(data.labels)), float(100 * right / len(data.labels))
+_DIVERGED_LOSS = 1e4
 
 
 def check_data(name: str, data: Dataset, network: GaborNetwork) -> None:
+    """Check that a data set fits the network. `name`, such as "test", is for the messages."""
     data.check(name)
     if data.images.shape[1:] != network.input_shape:
         raise ValueError(
@@ -141,77 +44,108 @@ def check_data(name: str, data: Dataset, network: GaborNetwork) -> None:
         )
 
 
-def _check_loss(loss: Any, epoch: int) -> None:
-    if not np.all(loss < DIVERGED_LOSS):
+def _check_not_diverged(losses: float | np.ndarray, epoch: int) -> None:
+    if not np.all(losses < _DIVERGED_LOSS):  # NaN fails this too
         raise FloatingPointError(
-            f"Training diverged in epoch {epoch + 1}: the loss reached {np.max(loss):.3g}. Lower "
+            f"Training diverged in epoch {epoch + 1}: the loss reached {np.max(losses):.3g}. Lower "
             "the learning rate, or the regulariser's weight."
         )
 
 
 class Epochs:
-    """Runs epochs with one compiled program."""
+    """Runs the epochs of one training, all with the same compiled program.
+
+    An epoch is cut into blocks of batches. A thread loads the next block while the devices train
+    on the current one, in as few calls as still let the host report progress.
+    """
 
     def __init__(self, network: GaborNetwork, data: Dataset, recipe: Recipe) -> None:
-        self.network, self.data, self.recipe = network, data, recipe
-        self.batch = min(recipe.batch_size, len(data.labels))
-        self.steps = ceil_div(len(data.labels), self.batch)
-        batch_bytes = self.batch * int(np.prod(network.input_shape))
-        self.block = ceil_div(self.steps, ceil_div(self.steps * batch_bytes, BLOCK_BYTES))
-        self.compiled, self.steps_in_call = Programs(), 2
-        self.sharing = Sharing(self.batch)
+        self._network = network
+        self._data = data
+        self._recipe = recipe
+        self._batch_size = min(recipe.batch_size, len(data.labels))
+        self._steps_per_epoch = ceil_div(len(data.labels), self._batch_size)
+        epoch_bytes = self._steps_per_epoch * self._batch_size * prod(network.input_shape)
+        self._steps_per_block = ceil_div(self._steps_per_epoch, ceil_div(epoch_bytes, _BLOCK_BYTES))
+        self._steps_per_call = 2  # until a call has been timed
+        self._programs = Programs()
+        self.devices = DataParallel(self._batch_size)
 
-    def _step(self, epoch: int) -> Step:
-        recipe = self.recipe
+    def _step_settings(self, epoch: int) -> Step:
+        recipe = self._recipe
         step = Step(
             seed=np.uint32(recipe.seed),
-            lr=recipe.rate(epoch),
+            lr=recipe.learning_rate(epoch),
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
             beta=recipe.beta,
             adversarial_eps=recipe.adversarial_eps,
-            network=self.network,
+            network=self._network,
             device=default_device(),
-            mesh=self.sharing.mesh,
+            mesh=self.devices.mesh,
             augment=recipe.augment,
-            adversarial_steps=recipe.adversarial_steps * recipe.adversarial,
+            adversarial_steps=recipe.adversarial_steps if recipe.adversarial else 0,
         )
         return strongly_typed(step)
 
+    def _load_block(self, order: np.ndarray, first_step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Read this host's images and labels for a block, as (batches, images, ...) arrays."""
+        steps, size = self._steps_per_block, self._batch_size
+        positions = np.arange(first_step * size, (first_step + steps) * size).reshape(steps, size)
+        # The last batch is filled from the start of the order, so that all have one shape.
+        rows = order.take(positions[:, self.devices.local_rows], mode="wrap")
+        block = self._data.take(rows.ravel()).loaded()
+        images = block.images.reshape(steps, -1, *self._network.input_shape)
+        return images, block.labels.reshape(steps, -1)
+
+    def _take_steps(
+        self,
+        step: Step,
+        state: TrainState,
+        block: tuple[Array, Array],
+        metrics: np.ndarray,
+        start: int,
+        end: int,
+    ) -> tuple[TrainState, np.ndarray]:
+        """Call `take_steps`, and choose the length of the next call from how long this one took."""
+        arguments = step, state, *block, metrics, start, end
+        program = self._programs.find(take_steps, *arguments)
+        started = time.perf_counter()
+        state, metrics = program(*arguments)
+        metrics = np.asarray(metrics)  # waits for the device
+        seconds_per_step = (time.perf_counter() - started) / (end - start)
+        if self.devices.is_cluster:
+            self._steps_per_call = _CLUSTER_STEPS_PER_CALL
+        else:
+            self._steps_per_call = max(1, int(_SECONDS_PER_CALL / seconds_per_step))
+        return state, metrics
+
     def run(
-        self, state: Progressing, epoch: int, progress: Progress | None
-    ) -> tuple[Progressing, Any]:
-        """The state after this epoch, and its mean loss and accuracy."""
-        order = np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.data.labels))
-        starts = range(0, self.steps, self.block)
-
-        def load(first: int) -> tuple[np.ndarray, np.ndarray]:
-            # The last batch is filled from the start of the order, so that all have one shape.
-            places = np.arange(first * self.batch, (first + self.block) * self.batch)
-            rows = order.take(places.reshape(self.block, -1)[:, self.sharing.own], mode="wrap")
-            images, labels, _ = self.data.take(rows.ravel()).loaded()
-            return images.reshape(self.block, -1, *images.shape[1:]), labels.reshape(self.block, -1)
-
-        step, rows = self._step(epoch), []
-        for first, block in zip(starts, map_in_order(load, starts, 1), strict=True):
-            arrays, count = self.sharing.block(block), min(self.block, self.steps - first)
-            figures, done = np.zeros((self.block, 2), np.float32), 0
-            while done < count:
-                end = min(count, done + self.steps_in_call)
-                arguments = step, state, *arrays, figures, done, end
-                program = self.compiled.find(take_steps, *arguments)
-                started = time.perf_counter()
-                state, figures = program(*arguments)
-                figures = np.asarray(figures)
-                seconds = (time.perf_counter() - started) / (end - done)
-                _check_loss(figures[:, 0], epoch)
-                done, self.steps_in_call = end, max(1, int(CALL_SECONDS / seconds))
-                if self.sharing.is_cluster:  # the hosts' clocks differ, and their calls must not
-                    self.steps_in_call = CLUSTER_STEPS_IN_CALL
+        self, state: TrainState, epoch: int, progress: Progress | None
+    ) -> tuple[TrainState, np.ndarray]:
+        """Run one zero-based epoch. Returns the new state, and the mean loss and accuracy."""
+        order = np.random.default_rng([self._recipe.seed, epoch]).permutation(
+            len(self._data.labels)
+        )
+        first_steps = range(0, self._steps_per_epoch, self._steps_per_block)
+        blocks = map_in_order(lambda first: self._load_block(order, first), first_steps, 1)
+        step = self._step_settings(epoch)
+        total_steps = self._recipe.epochs * self._steps_per_epoch
+        epoch_metrics = []
+        for first_step, host_block in zip(first_steps, blocks, strict=True):
+            block = self.devices.put_block(host_block)
+            step_count = min(self._steps_per_block, self._steps_per_epoch - first_step)
+            metrics = np.zeros((self._steps_per_block, 2), np.float32)
+            done = 0
+            while done < step_count:
+                end = min(step_count, done + self._steps_per_call)
+                state, metrics = self._take_steps(step, state, block, metrics, done, end)
+                _check_not_diverged(metrics[:, 0], epoch)
+                done = end
                 if progress:
-                    progress(epoch * self.steps + first + done, self.recipe.epochs * self.steps)
-            rows.append(figures[:count])
-        return state, np.concatenate(rows).mean(0, np.float64)
+                    progress(epoch * self._steps_per_epoch + first_step + done, total_steps)
+            epoch_metrics.append(metrics[:step_count])
+        return state, np.concatenate(epoch_metrics).mean(0, np.float64)
 
 
 def train(
@@ -222,39 +156,68 @@ def train(
     *,
     progress: Progress | None = None,
 ) -> Iterator[Training]:
-    """Train with SGD, and yield the run after every epoch.
+    """Train a network with SGD, one epoch for each item that is taken from the result.
 
-    An epoch depends only on the run before it and on the recipe, so going on from a yielded run
-    gives the same bits as never stopping. A diverging loss raises `FloatingPointError`.
+    An epoch depends only on the `Training` before it and on the recipe, so resuming from one gives
+    the same bits as never stopping. A loss that diverges raises `FloatingPointError`.
 
-    The devices share each batch. After `jax.distributed.initialize` those are every host's, and
-    every host must make the same call.
+    Each batch is split over the devices. After `jax.distributed.initialize` those are the devices
+    of all hosts, and every host must make the same call.
 
     Args:
-        start: A network, to start from its first weights, or a run to go on from.
-        data, valid: The images to train on, and those that each epoch is scored on.
-        progress: Called with the steps done and to do.
+        start: A network, to train from random weights, or a `Training` to resume.
+        data: The images to train on, which must have the network's `input_shape`.
+        valid: The images on which each epoch's model is scored.
+        recipe: The hyperparameters. The default, `Recipe()`, has those of the Gabor paper's script.
+        progress: Called with the steps that are done, and the steps in all. The default is None.
+
+    Returns:
+        An iterator with a `Training` after every epoch. Nothing is trained until you iterate.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxperturb as jp
+        >>> labels = np.arange(16) % 2  # black images and white ones
+        >>> data = jp.Dataset(np.ones((16, 16, 16, 1)) * labels[:, None, None, None], labels)
+        >>> network = jp.GaborNetwork("lenet", (16, 16, 1), classes=2)
+        >>> *_, training = jp.train(network, data, data, jp.Recipe(epochs=5, batch_size=4))
+        >>> training.epochs, training.log[-1].valid_accuracy
+        (5, 100.0)
     """
-    run = start if isinstance(start, Training) else Training.start(start, recipe.seed)
-    check_data("training", data, run.network)
-    check_data("validation", valid, run.network)
-    return _train(run, data, valid, recipe, progress)
+    training = start if isinstance(start, Training) else Training.start(start, recipe.seed)
+    # The checks are outside the generator, so that they run at the call.
+    check_data("training", data, training.network)
+    check_data("validation", valid, training.network)
+    return _train(training, data, valid, recipe, progress)
 
 
 def _train(
-    run: Training, data: Dataset, valid: Dataset, recipe: Recipe, progress: Progress | None
+    training: Training, data: Dataset, valid: Dataset, recipe: Recipe, progress: Progress | None
 ) -> Iterator[Training]:
-    epochs = Epochs(run.network, data, recipe)
-    state = epochs.sharing.everywhere(run.state)
-    epochs.sharing.check_agreement(repr((recipe, run.epochs, data.images.shape)), data.labels)
-    for epoch in range(run.epochs, recipe.epochs):
-        state, (loss, accuracy) = epochs.run(state, epoch, progress)
-        weights, momentum, steps = epochs.sharing.here(state)
-        valid_loss, valid_accuracy = score(run.network.classifier(weights), valid)
-        _check_loss(valid_loss, epoch)
+    network = training.network
+    epochs = Epochs(network, data, recipe)
+    state = epochs.devices.replicate(training.state)
+    settings = repr((recipe, training.epochs, data.images.shape))
+    epochs.devices.check_hosts_agree(settings, data.labels)
+    for epoch in range(training.epochs, recipe.epochs):
+        state, (train_loss, train_accuracy) = epochs.run(state, epoch, progress)
+        weights, momentum, steps = epochs.devices.unreplicate(state)
+        valid_loss, valid_accuracy = score(network.classifier(weights), valid)
+        _check_not_diverged(valid_loss, epoch)
         row = Figures(
-            recipe.rate(epoch), float(loss), valid_loss, 100 * float(accuracy), valid_accuracy
+            lr=recipe.learning_rate(epoch),
+            train_loss=float(train_loss),
+            valid_loss=valid_loss,
+            train_accuracy=100 * float(train_accuracy),
+            valid_accuracy=valid_accuracy,
         )
-        log, best = (*run.log, row), max(run.best_accuracy, valid_accuracy)
-        run = Training(run.network, weights, momentum, epoch + 1, int(steps), log, best)
-        yield run
+        training = Training(
+            network,
+            weights,
+            momentum,
+            epochs=epoch + 1,
+            steps=int(steps),
+            log=(*training.log, row),
+            best_accuracy=max(training.best_accuracy, valid_accuracy),
+        )
+        yield training

@@ -1,53 +1,73 @@
-"""How a training batch is shared among the devices of this host, or of a `jax.distributed` one."""
+"""Data parallelism over the devices of this host, or of a `jax.distributed` cluster."""
 
 import zlib
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxperturb.runtime.compilation import AXIS, WHOLE, mesh_of
 from jaxperturb.runtime.devices import default_device, devices_beside
 
+Tree = TypeVar("Tree")
 
-class Sharing:
-    """Each device has all the weights and an equal part of every batch. `mesh` is None for one."""
 
-    def __init__(self, batch: int) -> None:
+def _block_sharding(mesh: Mesh) -> NamedSharding:
+    """Split a block of (batches, images, ...) along its second axis."""
+    return NamedSharding(mesh, PartitionSpec(None, AXIS))
+
+
+class DataParallel:
+    """Gives each device all the weights, and an equal part of every batch.
+
+    One host uses the largest number of its devices that divides the batch. A cluster uses all.
+
+    Attributes:
+        is_cluster: Whether several hosts take part.
+        mesh: The devices that are used, or None if that is only one.
+        local_rows: The part of each batch that this host loads.
+    """
+
+    def __init__(self, batch_size: int) -> None:
         self.is_cluster = jax.process_count() > 1
         devices = jax.devices() if self.is_cluster else devices_beside(default_device())
-        if self.is_cluster and batch % len(devices):
+        if self.is_cluster and batch_size % len(devices):
             raise ValueError(
-                f"The cluster's {len(devices)} devices cannot share a batch of {batch}."
+                f"The cluster's {len(devices)} devices cannot share a batch of {batch_size}."
             )
-        count = max(count for count in range(1, len(devices) + 1) if batch % count == 0)
-        self.mesh = mesh_of(devices[:count]) if count > 1 else None
-        self._block = self.mesh and NamedSharding(self.mesh, PartitionSpec(None, AXIS))
-        self.own = slice(None)
-        if self._block and self.is_cluster:
-            places: Any = self._block.addressable_devices_indices_map((1, batch))
-            parts = [images for _, images in places.values()]
-            self.own = slice(min(part.start for part in parts), max(part.stop for part in parts))
+        used = max(count for count in range(1, len(devices) + 1) if batch_size % count == 0)
+        self.mesh = mesh_of(devices[:used]) if used > 1 else None
+        self.local_rows = slice(None)
+        if self.is_cluster and self.mesh is not None:
+            indices = _block_sharding(self.mesh).addressable_devices_indices_map((1, batch_size))
+            rows = [index[1] for index in indices.values() if index]
+            self.local_rows = slice(min(r.start for r in rows), max(r.stop for r in rows))
 
-    def check_agreement(self, settings: str, labels: np.ndarray) -> None:
-        """Hosts that differ would train on, and give wrong weights or hang."""
-        own = np.uint32(zlib.crc32(settings.encode() + np.asarray(labels, np.int32).tobytes()))
-        if self.is_cluster and (multihost_utils.process_allgather(own) != own).any():
+    def check_hosts_agree(self, settings: str, labels: np.ndarray) -> None:
+        """Refuse hosts whose settings or labels differ. They would hang, or give wrong weights."""
+        if not self.is_cluster:
+            return
+        checksum = np.uint32(zlib.crc32(settings.encode() + np.asarray(labels, np.int32).tobytes()))
+        if (multihost_utils.process_allgather(checksum) != checksum).any():
             raise ValueError("The hosts differ in their training settings or data.")
 
-    def block(self, arrays: Any) -> Any:
-        """On the devices, from (steps, images, ...) arrays of this host's `own` images."""
-        if not self._block:
-            return jax.device_put(arrays)
-        return jax.make_array_from_process_local_data(self._block, arrays)
+    def put_block(self, block: tuple[np.ndarray, np.ndarray]) -> tuple[Array, Array]:
+        """Move a block's images and labels to the devices. They hold this host's `local_rows`."""
+        if self.mesh is None:
+            return jax.device_put(block)
+        return jax.make_array_from_process_local_data(_block_sharding(self.mesh), block)
 
-    def everywhere(self, tree: Any) -> Any:
-        return (
-            jax.device_put(self.here(tree), NamedSharding(self.mesh, WHOLE)) if self.mesh else tree
-        )
+    def replicate(self, tree: Tree) -> Tree:
+        """Copy a pytree to every device."""
+        if self.mesh is None:
+            return tree
+        return jax.device_put(self.unreplicate(tree), NamedSharding(self.mesh, WHOLE))
 
-    def here(self, tree: Any) -> Any:
-        """What every device has, as on one device."""
-        return jax.device_put(jax.device_get(tree)) if self.mesh else tree
+    def unreplicate(self, tree: Tree) -> Tree:
+        """Return a pytree that every device holds as a copy on the default device."""
+        if self.mesh is None:
+            return tree
+        return jax.device_put(jax.device_get(tree))

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +12,6 @@ from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.io import training_data
 from jaxperturb.runs import locks
 
 TRAIN = "train -d bars.npz -a lenet --kernels1 2 --orientations 3 --train-batch 16 --lr 0.02"
@@ -59,6 +60,11 @@ def test_it_writes_the_authors_files(cli, table):
     assert Image.open("run/training.png").width > 600
     assert [row["test_set_accs"] for row in table("run/attack_results.csv")][:2] == ["100.0"] * 2
     assert table("run/attack_results.csv")[2]["flip_rates"] == "100.0"
+    others = {name for name in os.listdir("run") if not name.startswith((".locks", "kernels_"))}
+    assert others == {
+        *("checkpoint.pth.tar", "model_best.pth.tar", "log.txt", "params.txt", "training.png"),
+        *("attack_results.csv", "curves.png"),
+    }
 
     saved = torch.load("run/checkpoint.pth.tar")
     assert (saved["epoch"], saved["best_acc"], len(saved["state_dict"]["conv1.thetas"])) == (
@@ -119,7 +125,7 @@ def test_a_run_that_dies_at_any_write_resumes_to_the_same_end(cli, monkeypatch):
     assert fatal > 8
 
 
-def test_the_authors_run_goes_on_with_its_log(cli, shared, mnist):
+def test_the_authors_training_resumes_with_its_log(cli, shared, mnist):
     Path("run").mkdir()
     shutil.copyfile(shared / "golden/gabor_lenet_mnist.pth.tar", "run/checkpoint.pth.tar")
     Path("run/log.txt").write_text("Learning Rate\n" + "0.01\t0.5\t0.4\t90.0\t91.0\t\n" * 6)
@@ -148,29 +154,14 @@ def test_the_best_model_is_not_chosen_on_the_test_set_unless_asked(cli):
     assert tb.load_checkpoint("test/checkpoint.pth.tar")[0].log[-1].valid_accuracy == 0
 
 
-@pytest.mark.parametrize("in_memory", [True, False])
-def test_class_folders(tmp_path, monkeypatch, in_memory):
-    monkeypatch.setattr(training_data, "MOST_IN_MEMORY", 10**6 * in_memory)
-    images, labels = _bars(4, 0)
-    for part, rows in {"Train": range(4), "val": [1]}.items():
-        for row in rows:
-            (folder := tmp_path / "set" / part / "ba"[labels[row]]).mkdir(
-                parents=True, exist_ok=True
-            )
-            Image.fromarray(images[row]).save(folder / f"{row}.png")
-    data, test = training_data.from_folders(tmp_path / "set")
-    assert isinstance(data.images, np.ndarray) == in_memory
-    assert (data.class_names, data.labels.tolist(), test.labels.tolist()) == (
-        ["a", "b"],
-        [0, 0, 1, 1],
-        [0],
+def test_help_lists_the_defaults_without_importing_jax():
+    script = (
+        "import sys; from jaxperturb.cli.app import app; "
+        "app(['train', '--help'], standalone_mode=False); assert 'jax' not in sys.modules"
     )
-    assert np.array_equal(data.take([3, 0]).loaded().images[..., 2], images[[2, 1]])
-
-
-def test_a_split_loses_and_repeats_nothing():
-    rest, held = jp.Dataset(np.arange(50), np.arange(50)).split(7)
-    assert len(held.labels) == 7 and sorted([*rest.images, *held.labels]) == list(range(50))
+    variables = os.environ | {"COLUMNS": "250", "PYTHONPATH": str(Path(jp.__file__).parents[1])}
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert "By default 100 200." in output and "By default 8/255." in output
 
 
 @pytest.mark.parametrize(
@@ -183,6 +174,7 @@ def test_a_split_loses_and_repeats_nothing():
         ("-d absent.npz", "missing, damaged"),
         ("--lr -1", "lr is a number"),
         ("--holdout 100", "Cannot hold out"),
+        ("--limit 0", "--limit is a whole number"),
         ("--eps 8", "8/255?"),
         ("-e", "needs the checkpoint"),
     ],

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from jaxperturb import Classifier, GaborNetwork, Recipe, Training
 from jaxperturb.gabor.network import Weights, find_network, is_network
 from jaxperturb.io.files import PathLike, replacing
-from jaxperturb.training.epochs import Figures
+from jaxperturb.training.result import Figures
 from jaxperturb.types import Json
 from torch_bridge.loading.checkpoints import read_checkpoint
 from torch_bridge.loading.source import Request, Source
@@ -122,8 +122,8 @@ def load_checkpoint(
     metadata = _read_metadata(checkpoint, path)
     network, state = _read_network(checkpoint, path)
     weights = network.weights_from(state)
-    momentum = {key: np.zeros_like(weights[key]) for key in network.entries("parameter")}
-    momentum |= _read_momentum(checkpoint, path, network, state)
+    zeros = {key: np.zeros_like(weights[key]) for key in network.entries("parameter")}
+    momentum = {**zeros, **_read_momentum(checkpoint, path, network, state)}
     # In the authors' files, only the counters of the BatchNorm layers tell the number of steps.
     counters = [int(state[key]) for key in network.entries("counter") if key in state]
     training = Training(

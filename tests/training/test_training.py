@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ from torch.nn import functional
 import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.ops.training import dropout
-from jaxperturb.training.step import augmented
+from jaxperturb.training.result import Figures
+from jaxperturb.training.step import augment
 from tests.helpers import assert_close, channels_first
 from torch_bridge.loading.gabor_checkpoints import to_module
 
@@ -37,7 +40,7 @@ def test_sgd_matches_the_reference_and_hands_over_to_it(network, tmp_path):
     optimizer = torch.optim.SGD(module.parameters(), 0.05, 0.9, weight_decay=0.1)
     pixels, labels = channels_first(data.images) / 255, torch.tensor(data.labels)
     for run, lr in zip(runs, [0.05, 0.05, 0.025, 0.025], strict=True):
-        if run.epochs == 4:  # PyTorch goes on from our checkpoint, momentum included
+        if run.epochs == 4:  # PyTorch resumes from our checkpoint, momentum included
             tb.save_checkpoint(runs[2], tmp_path / "ours.pth.tar", vars(recipe))
             saved = torch.load(tmp_path / "ours.pth.tar")
             module.load_state_dict(saved["state_dict"])
@@ -66,14 +69,19 @@ def test_adversarial_training_sees_harder_images():
     assert attacked.log[0].train_loss > plain.log[0].train_loss + 0.01
 
 
+def test_a_training_shows_its_last_epoch_and_plots_its_log():
+    start = jp.Training.start(jp.GaborNetwork("lenet", (18, 20, 1), 3))
+    log = Figures(0.1, 2.0, 1.5, 40.0, 50.0), Figures(0.1, 1.0, 0.75, 70.0, 80.0)
+    training = replace(start, epochs=5, log=log)
+    assert repr(training) == "Training(lenet, 5 epochs, train loss 1, valid accuracy 80.00%)"
+
+
 def test_augmentation_is_every_shift_over_zeros_and_its_mirror():
     image = np.arange(1, 73, dtype=np.uint8).reshape(8, 9, 1)
     padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
     crops = [padded[top : top + 8, left : left + 9] for top in range(3) for left in range(3)]
     for how, expected in {"crop": crops, "crop-flip": crops + [c[:, ::-1] for c in crops]}.items():
-        found = jax.jit(augmented, static_argnums=2)(
-            np.stack([image] * 300), jax.random.key(0), how
-        )
+        found = jax.jit(augment, static_argnums=2)(np.stack([image] * 300), jax.random.key(0), how)
         assert {x.tobytes() for x in np.asarray(found)} == {x.tobytes() for x in expected}
 
 
