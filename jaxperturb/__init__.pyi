@@ -22,8 +22,9 @@ from .explain.scores import Scores, score_maps
 from .gabor.layer import GaborLayer
 from .gabor.lipschitz import gabor_lipschitz, sigma_regularizer
 from .gabor.network import GaborNetwork
+from .io.boxes import fit_boxes
 from .io.datasets import Dataset
-from .io.images import UnreadableImageError, fit_boxes, load_images, save_image
+from .io.images import UnreadableImageError, load_images, save_image
 from .io.models import load_model, save_model
 from .io.patches import load_patch, save_patch
 from .model.classifier import Classifier

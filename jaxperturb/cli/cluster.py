@@ -18,8 +18,22 @@ _LAUNCHERS = (
 )
 
 
+def _place_from_launcher() -> str:
+    """Return RANK/COUNT from the environment variables of the launcher that started the process."""
+    for rank, count in _LAUNCHERS:
+        if rank in os.environ and count in os.environ:
+            return f"{os.environ[rank]}/{os.environ[count]}"
+    raise ValueError("--cluster auto finds no launcher. Give RANK/COUNT, such as 0/4.")
+
+
 class Cluster(NamedTuple):
-    """`coordinator` is the HOST:PORT of rank 0, which only training needs."""
+    """This process's place among the hosts.
+
+    Attributes:
+        rank: Its number, from 0.
+        hosts: The count of processes.
+        coordinator: The HOST:PORT at which rank 0 listens. Only training needs it.
+    """
 
     rank: int = 0
     hosts: int = 1
@@ -27,14 +41,12 @@ class Cluster(NamedTuple):
 
     @classmethod
     def parse(cls, text: str | None) -> "Cluster":
+        """Read RANK/COUNT or "auto", either of which @HOST:PORT may follow. None is one host."""
         if text is None:
             return cls()
         place, _, coordinator = text.partition("@")
         if place == "auto":
-            found = [names for names in _LAUNCHERS if all(name in os.environ for name in names)]
-            if not found:
-                raise ValueError("--cluster auto finds no launcher. Give RANK/COUNT, such as 0/4.")
-            place = "/".join(os.environ[name] for name in found[0])
+            place = _place_from_launcher()
         match = re.fullmatch(r"(\d+)/(\d+)", place)
         if not match or int(match[1]) >= int(match[2]):
             raise ValueError(f"--cluster takes auto, or RANK/COUNT from 0/4 to 3/4, not {text!r}.")
@@ -50,7 +62,8 @@ class Cluster(NamedTuple):
             raise ValueError("To train, --cluster needs rank 0's address, as in auto@node1:8476.")
         import jax
 
-        # Without JAX's own detection, a process has all the devices that it sees, as elsewhere.
+        # JAX's own detection would give each process one GPU. Without it, a process uses all
+        # the devices that it sees, as in the other commands.
         jax.distributed.initialize(
             self.coordinator, self.hosts, self.rank, cluster_detection_method="deactivate"
         )

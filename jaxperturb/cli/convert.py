@@ -31,5 +31,5 @@ def convert(
     model = source.load()
     out.parent.mkdir(parents=True, exist_ok=True)
     save_model(model, out)
-    shape, head = " × ".join(map(str, model.input_shape or ())), model.head().task
-    typer.echo(f"Saved a {head} model of {shape} images. Use it with --model {out}")
+    shape = " × ".join(map(str, model.input_shape or ()))
+    typer.echo(f"Saved a {model.head().task} model of {shape} images. Use it with --model {out}")

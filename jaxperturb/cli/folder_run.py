@@ -1,8 +1,7 @@
-"""A command's way from its arguments to a finished run folder."""
+"""The steps that commands share, from their options to a finished run folder."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import typer
 
@@ -12,19 +11,21 @@ from jaxperturb.cli.data_options import DataOptions, parse_pixel_range
 from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
-from jaxperturb.cli.terminal import SOME_FAILED, ProgressBar, console
-from jaxperturb.io.boxes import BoxFile
-from jaxperturb.io.inputs import Input
+from jaxperturb.cli.terminal import SOME_FAILED, ProgressBar, as_options, console
+from jaxperturb.io.inputs import Input, Label
 from jaxperturb.io.layout import REPORT, is_run_folder
 from jaxperturb.model.classes import short_name
 from jaxperturb.runs.batches import OK, Failure
+from jaxperturb.runs.boxes import BoxFile
 from jaxperturb.runs.job import Job
-from jaxperturb.runs.run_folder import RunFolder, Share
+from jaxperturb.runs.run_folder import Share, check_destination
 from jaxperturb.runs.runner import Observer, Plan, run_job
 from jaxperturb.runs.sources import classes_of
 
 
-class _Watcher(Observer):
+class _TerminalObserver(Observer):
+    """Shows a run's progress and failures. `folder` is None until the run has begun."""
+
     def __init__(self, bar: ProgressBar) -> None:
         self.bar = bar
         self.folder: Path | None = None
@@ -39,17 +40,26 @@ class _Watcher(Observer):
         self.bar.advanced(done, total)
 
     def failed(self, item: Input, failure: Failure) -> None:
-        console.print(f"{item.path} is left out: {failure.error}", style="red")
+        console.print(f"{item.path} is left out: {as_options(failure.error)}", style="red")
 
 
 def wordnet_ids(class_count: int) -> Sequence[str]:
+    """Return the WordNet ids of ImageNet's classes."""
     from torch_bridge import wordnet_ids as ids  # takes seconds, so not before it is needed
 
     return ids(class_count)
 
 
 class FolderRun:
-    """A command's `model` and `inputs`. Files and folder are checked before a model loads."""
+    """Loads a command's model and inputs from its options, and then runs a job on them.
+
+    The input files and the output folder are checked first, since a model takes long to load.
+
+    Attributes:
+        model: The classifier, set to read files as the options say.
+        inputs: The selected images, with their labels.
+        plan: Where and how the job will run.
+    """
 
     def __init__(
         self,
@@ -60,69 +70,80 @@ class FolderRun:
         *,
         needs_labels: bool = False,
     ) -> None:
-        share = Share(*Cluster.parse(run.cluster)[:2])
+        cluster = Cluster.parse(run.cluster)
+        share = Share(cluster.rank, cluster.hosts)
         self.plan = Plan(
             run.out, run.overwrite, run.figures, run.save_every, share, source.describe()
         )
-        images, pixel_range = data.source(), parse_pixel_range(data.pixel_range)
+        images = data.source()
+        pixel_range = parse_pixel_range(data.pixel_range)
         if run.out:
-            RunFolder(run.out, share, run.overwrite)
+            check_destination(run.out, share, run.overwrite)
         if skipped := [path.name for path in images.skipped]:
             console.print(
                 f"Passing over {len(skipped)} file(s) that are not images: {some(skipped)}"
             )
-        self.model = source.load().with_fit(getattr(run.fit, "value", None), pixel_range)
-        self.inputs = images.inputs(
-            self.model, data.selection(seed, needs_labels=needs_labels), wordnet_ids
-        )
-        self._introduce(f", sampled with seed {seed}" if data.limit else "")
+        self.model = source.load().with_fit(run.fit.value if run.fit else None, pixel_range)
+        selection = data.selection(seed, needs_labels=needs_labels)
+        self.inputs = images.inputs(self.model, selection, wordnet_ids)
 
-    def _introduce(self, sampled: str) -> None:
-        known = [item for item in self.inputs if item.label is not None]
-        total, labels = self.model.class_count(), {item.label for item in known}
-        present = (
-            sorted(labels) if labels and all(isinstance(n, int) for n in labels) else range(total)
-        )
-        classes = class_list(
-            [short_name(index, self.model.class_names) for index in present], total
-        )
-        if (task := self.model.head().task) != "softmax":
-            classes = f"{task}, {total} output(s)" if task == "regression" else f"{task}, {classes}"
-        introduce(
-            f"{len(self.inputs):,}{sampled}", known[0].label_source if known else None, classes
-        )
+        sampling = f", sampled with seed {seed}" if data.limit else ""
+        label_sources = (item.label_source for item in self.inputs if item.label is not None)
+        introduce(f"{len(self.inputs):,}{sampling}", next(label_sources, None), self._classes())
 
-    def target(self, text: str | None, *, is_label: bool = False) -> Any:
-        """--target as a class's index or name. A regression's label is its values."""
-        classes = classes_of(self.model, wordnet_ids)
+    def _classes(self) -> str:
+        """Describe the classes that the labels name, or all of them if the labels name none."""
+        total = self.model.class_count()
+        task = self.model.head().task
+        if task == "regression":
+            return f"{task}, {total} output(s)"
+        present = {item.label for item in self.inputs if isinstance(item.label, int)}
+        indices = sorted(present) if present else range(total)
+        names = [short_name(index, self.model.class_names) for index in indices]
+        classes = class_list(names, total)
+        return classes if task == "softmax" else f"{task}, {classes}"
+
+    def target(
+        self, text: str | None, *, is_label: bool = False
+    ) -> int | str | list[Label | None] | None:
+        """Check --target, and return it as a class's index or name.
+
+        With `is_label` it is a whole answer, which for a regression is a list of one row of values.
+        """
         if text is None:
             return None
+        classes = classes_of(self.model, wordnet_ids)
         if is_label and classes.task == "regression":
             return [classes.label([text])]
         index = classes.index(text)
-        is_name = not any(map(str.isdigit, text))
-        return text if is_name else index
+        # A name is kept, so that summaries can repeat it. Text with digits may be an id.
+        has_digits = any(character.isdigit() for character in text)
+        return index if has_digits else text
 
     def boxes(self, path: Path | None) -> BoxFile | None:
+        """Read --boxes for the inputs, if it was given."""
         return BoxFile(path, self.inputs, self.model) if path else None
 
     def execute(self, job: Job) -> Path:
-        """Run the job. If any image cannot be done, finish the others and exit with code 1."""
+        """Run the job, print its summary, and return the run folder.
+
+        If any image cannot be done, finish the others and exit with code 1.
+        """
         with ProgressBar(job.settings["command"]) as bar:
-            watcher = _Watcher(bar)
+            observer = _TerminalObserver(bar)
             try:
-                folder, statuses, lines = run_job(job, self.inputs, self.plan, watcher)
+                folder, statuses, summary_lines = run_job(job, self.inputs, self.plan, observer)
             except (KeyboardInterrupt, OSError):
-                if watcher.folder and is_run_folder(watcher.folder):
-                    how = " without --overwrite" * self.plan.overwrite
-                    console.print(f"The same command{how} resumes in {watcher.folder}.")
+                if observer.folder and is_run_folder(observer.folder):
+                    change = " without --overwrite" if self.plan.overwrite else ""
+                    console.print(f"The same command{change} resumes in {observer.folder}.")
                 raise
-        for line in lines or ():
-            typer.echo(line)
         done = f"{statuses[OK]} of {len(self.inputs)} image(s) done"
-        if lines is None:
+        if summary_lines is None:
             typer.echo(f"{done} so far in {folder}. The last host to finish writes the report.")
         else:
+            for line in summary_lines:
+                typer.echo(as_options(line))
             typer.echo(f"{done}. Report: {folder / REPORT}")
         if statuses[OK] < statuses.total():
             raise typer.Exit(SOME_FAILED)

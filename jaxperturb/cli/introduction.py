@@ -9,17 +9,18 @@ from jaxperturb.runtime.threads import usable_cores
 
 
 def introduce(images: str, label_source: str | None, classes: str) -> None:
+    """Print the device, the number of images, where their labels are from, and the classes."""
     device = default_device()
-    where = f"the CPU, with {usable_cores()} core(s)"
-    if device.platform != "cpu":
+    if device.platform == "cpu":
+        where = f"the CPU, with {usable_cores()} core(s)"
+    else:
         where = f"{len(devices_beside(device))} × {device.device_kind}"
+    labels = f"from {label_source}" if label_source else "none"
     console.print(f"Device: {where}. Images: {images}.")
-    console.print(
-        f"Labels: {f'from {label_source}' if label_source else 'none'}. Classes: {classes}."
-    )
+    console.print(f"Labels: {labels}. Classes: {classes}.")
 
 
 def class_list(names: Sequence[str], total: int) -> str:
-    """Such as "3 of 10 (cat, dog, ship)"."""
+    """Describe the classes that occur among `total`, as in "3 of 10 (cat, dog, ship)"."""
     count = f"{total:,}" if len(names) == total else f"{len(names):,} of {total:,}"
     return f"{count} ({some(names)})"

@@ -1,111 +1,135 @@
 """Converted models on disk, so that a repeated command does not import PyTorch.
 
-An entry's name is a digest of all that decides it: the request, the contents of the user's files,
-the code that builds and converts the network, and the downloaded commit. So none can be stale.
+An entry is a saved model, with a JSON file of metadata beside it. Its name is a digest of the
+request, the contents of the user's files, and the code that builds and converts the network. The
+metadata holds the commit that was downloaded. So an entry is never used once it is out of date.
 """
 
 import hashlib
 import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
 from jaxperturb.cli.cache import cache_folder
-from jaxperturb.io.files import write_json
-from jaxperturb.io.fingerprints import file_checksum, fingerprint
+from jaxperturb.cli.model_options import LoadKeywords
+from jaxperturb.io.files import PathLike, write_json
 from jaxperturb.io.models import load_model, save_model
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.runs.fingerprints import file_checksum, fingerprint
 
-MODEL_BYTES = 8 * 2**30
+MAX_MODEL_BYTES = 8 * 2**30
+# Any other name with a colon is the user's own code, as in package.module:function.
+_ZOO_PREFIXES = ("torchvision:", "timm:", "hf-hub:", "hf_hub:")
 
 
-def _code(package: str) -> list[tuple[str, int, int]]:
-    """A version would miss the edits in a checkout."""
+def _source_files(package: str) -> list[tuple[str, int, int]]:
+    """List the path, size and time of a package's files. Its version would miss local edits."""
     spec = find_spec(package)
-    roots = (spec and spec.submodule_search_locations) or ()
+    if spec is None or spec.submodule_search_locations is None:
+        return []
+    roots = spec.submodule_search_locations
     files = sorted(str(file) for root in roots for file in Path(root).rglob("*.py"))
-    return [(file, (stat := os.stat(file)).st_size, stat.st_mtime_ns) for file in files]
+    stats = {file: os.stat(file) for file in files}
+    return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
 
 
-def _contents(path: Any) -> str | None:
-    if not (path and Path(path).is_file()):
+def _file_digest(path: PathLike | None) -> str | None:
+    """Return the SHA-256 of a file, or None if there is no such file."""
+    if not path or not Path(path).is_file():
         return None
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _request(name: str, keywords: Mapping[str, Any]) -> str | None:
-    """None for a function, whose code may be anywhere, and for a folder of files."""
-    is_local = ":" in name and not re.match("torchvision:|timm:|hf[-_]hub:", name)
-    if Path(name).is_dir() or (is_local and not Path(name).is_file()):
+def _entry_name(name: str, keywords: LoadKeywords) -> str | None:
+    """Return the digest of a request, or None if it cannot be cached.
+
+    The user's own function cannot, since its code may be anywhere. Nor can a folder of files.
+    """
+    is_file = Path(name).is_file()
+    is_function = ":" in name and not name.startswith(_ZOO_PREFIXES) and not is_file
+    if is_function or Path(name).is_dir():
         return None
     packages = ["jaxperturb", "torch_bridge", "timm", "torchvision"]
-    packages += ["transformers"] * ("/" in name and not Path(name).is_file())
-    files = map(_contents, (name, keywords.get("weights")))
-    return fingerprint(name, keywords, *files, version("torch"), *map(_code, packages))
+    if "/" in name and not is_file:  # a Hugging Face OWNER/NAME
+        packages.append("transformers")
+    contents = _file_digest(name), _file_digest(keywords.get("weights"))
+    return fingerprint(name, keywords, *contents, version("torch"), *map(_source_files, packages))
 
 
-def _commit(repository: str | None) -> str | None:
-    """That of the files which have been downloaded. The hub itself is not asked."""
+def _downloaded_commit(repository: str | None) -> str | None:
+    """Return the commit of a Hugging Face repository's local files. The hub is not asked."""
     if repository is None:
         return None
     from huggingface_hub import try_to_load_from_cache
 
     for name in ("config.json", "model.safetensors", "pytorch_model.bin"):
-        if isinstance(file := try_to_load_from_cache(repository, name), str):
+        file = try_to_load_from_cache(repository, name)
+        if isinstance(file, str):
             return Path(file).parent.name
     return None
 
 
 def _make_room(folder: Path) -> None:
-    """Keep the entries that were used last."""
+    """Delete the least recently used models, until the rest are within the size limit."""
     total = 0
     for entry in sorted(folder.glob("*.safetensors"), key=os.path.getmtime, reverse=True):
-        if (total := total + entry.stat().st_size) > MODEL_BYTES:
+        total += entry.stat().st_size
+        if total > MAX_MODEL_BYTES:
             entry.unlink()
 
 
-def _from_cache(note_file: Path) -> tuple[Classifier, Sequence[str]] | None:
-    """None for an entry that is missing, damaged or out of date."""
-    entry = note_file.with_suffix(".safetensors")
+def _read_entry(entry: Path) -> tuple[Classifier, Sequence[str]] | None:
+    """Return a cached model and its notes, or None if it is missing, damaged or out of date."""
     with suppress(OSError, ValueError, LookupError):
-        note = json.loads(note_file.read_bytes())
-        is_current = _commit(note["repository"]) in (note["commit"], None)
-        if is_current and file_checksum(entry) == note["checksum"]:
-            os.utime(entry)
-            return load_model(entry), note["notes"]
+        metadata = json.loads(entry.with_suffix(".json").read_bytes())
+        commit = _downloaded_commit(metadata["repository"])
+        is_current = commit in (metadata["commit"], None)
+        if is_current and file_checksum(entry) == metadata["checksum"]:
+            os.utime(entry)  # marks it as used, for `_make_room`
+            return load_model(entry), metadata["notes"]
     return None
 
 
-def load_converted(
-    name: str, keywords: Mapping[str, Any], trust_code: bool
-) -> tuple[Classifier, Sequence[str]]:
-    """`torch_bridge.load` through the cache, and the notes on it.
+def _write_entry(
+    entry: Path, model: Classifier, repository: str | None, notes: Sequence[str]
+) -> None:
+    """Cache a model. A failure, such as a full disk, is ignored."""
+    with suppress(OSError, ValueError, SafetensorError):
+        save_model(model, entry)
+        metadata = {
+            "repository": repository,
+            "commit": _downloaded_commit(repository),
+            "checksum": file_checksum(entry),
+            "notes": notes,
+        }
+        write_json(entry.with_suffix(".json"), metadata)
+        _make_room(entry.parent)
 
-    A file that runs code may depend on any other, so it is never cached.
+
+def load_converted(
+    name: str, keywords: LoadKeywords, trust_code: bool
+) -> tuple[Classifier, Sequence[str]]:
+    """Do `torch_bridge.load` through the cache. Return the model, and the notes for the user.
+
+    A file that runs code may depend on any other file, so with `trust_code` nothing is cached.
     """
     folder = None if trust_code else cache_folder("models")
-    request = folder and _request(name, keywords)
-    note_file = folder / f"{request}.json" if folder and request else None
-    if note_file and (cached := _from_cache(note_file)):
+    entry = None
+    if folder and (entry_name := _entry_name(name, keywords)):
+        entry = folder / f"{entry_name}.safetensors"
+    if entry and (cached := _read_entry(entry)):
         return cached
     import torch_bridge
 
     source = torch_bridge.load_source(name, trust_code=trust_code, **keywords)
     model = source.classifier()
-    if note_file:
-        with suppress(OSError, ValueError, SafetensorError):  # such as a full disk
-            save_model(model, entry := note_file.with_suffix(".safetensors"))
-            origin = {"repository": source.repository, "commit": _commit(source.repository)}
-            write_json(
-                note_file, origin | {"checksum": file_checksum(entry), "notes": source.notes}
-            )
-            _make_room(note_file.parent)
+    if entry:
+        _write_entry(entry, model, source.repository, source.notes)
     return model, source.notes

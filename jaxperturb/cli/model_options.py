@@ -1,85 +1,108 @@
 """The options that choose a model, shared by every command that takes one."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jaxperturb.cli.options import parse_numbers, parse_shape
-from jaxperturb.cli.terminal import console
+from jaxperturb.cli.terminal import as_options, console
 
 if TYPE_CHECKING:
     from jaxperturb.model.classifier import Classifier
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
+# Keyword arguments of `torch_bridge.load`, each of its own type.
+LoadKeywords = dict[str, Any]
 
 
-def _option(text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Model", **settings)
+_option = partial(typer.Option, rich_help_panel="Model")
+
+
+def _read_class_names(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text.") from None
+    return [line.strip() for line in lines if line.strip()]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """A command's model. `with_groups` makes each field an option."""
+
     model: Annotated[
         str,
         _option(
-            "A timm name, torchvision:NAME, a Hugging Face OWNER/NAME, package.module:name, "
+            help="A timm name, torchvision:NAME, a Hugging Face OWNER/NAME, package.module:name, "
             "file.py:name, a torch.export file, a checkpoint of train, or a saved model."
         ),
     ] = DEFAULT_MODEL
-    weights: Annotated[Path | None, _option("Your own state dict for that network.")] = None
+    weights: Annotated[Path | None, _option(help="Your own state dict for that network.")] = None
     weights_key: Annotated[
-        str | None, _option("Which of several sets of weights in that file, such as model_ema.")
+        str | None,
+        _option(help="Which of several sets of weights in that file, such as model_ema."),
     ] = None
-    classes: Annotated[int | None, _option("The class count of your weights.", min=1)] = None
-    class_names: Annotated[Path | None, _option("A text file with one name on each line.")] = None
-    input_shape: Annotated[str | None, _option("Such as 224, 320x224 or 28x28x1 (HxWxC).")] = None
-    mean: Annotated[str | None, _option("The normalisation, such as 0.485,0.456,0.406.")] = None
-    std: Annotated[str | None, _option("The normalisation, such as 0.229,0.224,0.225.")] = None
+    classes: Annotated[int | None, _option(help="The class count of your weights.", min=1)] = None
+    class_names: Annotated[Path | None, _option(help="A text file with one name on each line.")] = (
+        None
+    )
+    input_shape: Annotated[str | None, _option(help="Such as 224, 320x224 or 28x28x1 (HxWxC).")] = (
+        None
+    )
+    mean: Annotated[str | None, _option(help="The normalisation, such as 0.485,0.456,0.406.")] = (
+        None
+    )
+    std: Annotated[str | None, _option(help="The normalisation, such as 0.229,0.224,0.225.")] = None
     output: Annotated[
         str | None,
-        _option("The index or key of the scores, if the network returns several things."),
+        _option(help="The index or key of the scores, if the network returns several things."),
     ] = None
     task: Annotated[
-        str | None, _option("What the outputs are: softmax, binary, multilabel or regression.")
+        str | None, _option(help="What the outputs are: softmax, binary, multilabel or regression.")
     ] = None
     tolerance: Annotated[
-        float | None, _option("How far from its label a regression's output is still right.")
+        float | None, _option(help="How far from its label a regression's output is still right.")
     ] = None
     bfloat16: Annotated[
-        bool, _option("Search in bfloat16, and confirm in float32. For GPUs.", "--bfloat16")
+        bool, _option("--bfloat16", help="Search in bfloat16, and confirm in float32. For GPUs.")
     ] = False
     trust_code: Annotated[
-        bool, _option("Open files in formats that can run code.", "--trust-code")
+        bool, _option("--trust-code", help="Open files in formats that can run code.")
     ] = False
 
-    def describe(self) -> dict[str, Any]:
-        return {k: str(v) if isinstance(v, Path) else v for k, v in asdict(self).items()}
-
-    def keywords(self) -> dict[str, Any]:
-        """The arguments for `torch_bridge.load` that the user gave."""
-        given: dict[str, Any] = {
-            name: getattr(self, name)
-            for name in ("weights", "weights_key", "classes", "task", "tolerance")
+    def describe(self) -> dict[str, object]:
+        """Return the options as JSON values, for a run's settings.json."""
+        return {
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in asdict(self).items()
         }
-        given["output"] = (
-            int(self.output) if self.output and self.output.isdecimal() else self.output
-        )
+
+    def keywords(self) -> LoadKeywords:
+        """Return the arguments for `torch_bridge.load` that the user gave."""
+        keywords: LoadKeywords = {
+            "weights": self.weights,
+            "weights_key": self.weights_key,
+            "classes": self.classes,
+            "task": self.task,
+            "tolerance": self.tolerance,
+            "output": self.output,
+        }
+        if self.output and self.output.isdecimal():
+            keywords["output"] = int(self.output)
         if self.class_names:
-            try:
-                lines = self.class_names.read_text(encoding="utf-8-sig").splitlines()
-            except UnicodeDecodeError:
-                raise ValueError(f"{self.class_names} is not UTF-8 text.") from None
-            given["class_names"] = [line.strip() for line in lines if line.strip()]
+            keywords["class_names"] = _read_class_names(self.class_names)
         if self.input_shape:
-            given["input_shape"] = parse_shape(self.input_shape)
+            keywords["input_shape"] = parse_shape(self.input_shape)
         for name, text in (("mean", self.mean), ("std", self.std)):
-            given[name] = parse_numbers(name, text, float, "0.5,0.5,0.5") if text else None
-        return {name: value for name, value in given.items() if value is not None}
+            if text:
+                keywords[name] = parse_numbers(name, text, float, "0.5,0.5,0.5")
+        return {name: value for name, value in keywords.items() if value is not None}
 
     def load(self) -> "Classifier":
+        """Return the model. It is loaded and converted only at the first call."""
         return self._converted.with_bfloat16() if self.bfloat16 else self._converted
 
     @cached_property
@@ -92,8 +115,9 @@ class ModelOptions:
             return load_with_options(self.model, keywords)
         model, notes = load_converted(self.model, keywords, self.trust_code)
         for note in notes:
-            console.print(note)
-        if (model.mean, model.std, self.mean, self.std) == ((0,), (1,), None, None):
+            console.print(as_options(note))
+        is_unnormalised = model.mean == (0,) and model.std == (1,)
+        if is_unnormalised and self.mean is None and self.std is None:
             console.print(
                 "The model gets pixels in [0, 1]. To normalise them, add --mean and --std."
             )

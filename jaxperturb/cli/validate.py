@@ -1,17 +1,39 @@
 """`jaxperturb validate`."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxperturb.cli.data_options import DataOptions, parse_pixel_range
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.options import with_groups
-from jaxperturb.cli.terminal import SOME_FAILED, console
+from jaxperturb.cli.terminal import SOME_FAILED, as_options, console
 
-# All are in memory at once, in both frameworks, with their gradients.
-USUAL_IMAGES = 8
+if TYPE_CHECKING:
+    import numpy as np
+
+    from jaxperturb.model.classifier import Classifier
+    from jaxperturb.runs.sources import Source
+
+# The sample is small, as all of it is in memory at once, in both frameworks and with gradients.
+_DEFAULT_LIMIT = 8
+_PHOTOGRAPH_CROPS = 3
+
+
+def _read_sample(images: "Source", data: DataOptions, model: "Classifier") -> "np.ndarray":
+    """Read a sample of the user's images. Unlike in a run, an unreadable file is an error."""
+    from jaxperturb.cli.folder_run import wordnet_ids
+    from jaxperturb.runs.batches import read_batch
+
+    model = model.with_fit(None, parse_pixel_range(data.pixel_range))
+    # An offset of 0 skips the check for shifted labels, which do not matter here.
+    data = replace(data, limit=data.limit or _DEFAULT_LIMIT, label_offset=data.label_offset or 0)
+    batch = read_batch(images.inputs(model, data.selection(seed=0), wordnet_ids), model)
+    if batch.unreadable:
+        first = min(batch.unreadable)
+        raise ValueError(f"Cannot read {batch.inputs[first].path}: {batch.unreadable[first].error}")
+    return batch.images
 
 
 @with_groups(data=DataOptions, source=ModelOptions)
@@ -30,13 +52,11 @@ def validate(
 
     It takes a sample of 8 of the images, or without any, crops of a photograph.
     """
-    from jaxperturb.cli.folder_run import wordnet_ids
     from jaxperturb.cli.introduction import class_list, introduce
     from jaxperturb.io.images import sample_images
     from jaxperturb.model.classes import short_name
-    from jaxperturb.runs.batches import read_batch
 
-    given = data.source() if data.inputs or data.dataset else None
+    user_images = data.source() if data.inputs or data.dataset else None
     if source.bfloat16:
         raise ValueError("validate compares float32, so it takes no --bfloat16.")
     if random_weights and source.weights:
@@ -47,35 +67,27 @@ def validate(
     from torch_bridge.report import table
     from torch_bridge.validation import check_methods
 
-    options: dict[str, Any] = source.keywords() | {
-        "pretrained": not random_weights,
-        "trust_code": source.trust_code,
-    }
+    keywords = source.keywords()
+    keywords.update(pretrained=not random_weights, trust_code=source.trust_code)
     with console.status("Converting and comparing"):
-        found = torch_bridge.load_source(source.model, **options)
+        network = torch_bridge.load_source(source.model, **keywords)
         if random_weights:
-            randomize(found)
-        model = found.classifier()
-        images = sample_images(model.input_shape, 3)
-        if given:
-            reader = model.with_fit(None, parse_pixel_range(data.pixel_range))
-            chosen = replace(
-                data, limit=data.limit or USUAL_IMAGES, label_offset=data.label_offset or 0
-            )
-            batch = read_batch(given.inputs(reader, chosen.selection(0), wordnet_ids), reader)
-            for place, failure in batch.unreadable.items():
-                raise ValueError(f"Cannot read {batch.inputs[place].path}: {failure.error}")
-            images = batch.images
+            randomize(network)
+        model = network.classifier()
+        if user_images:
+            images = _read_sample(user_images, data, model)
+        else:
+            images = sample_images(model.input_shape, _PHOTOGRAPH_CROPS)
         names = [short_name(index, model.class_names) for index in range(model.class_count())]
         introduce(f"{len(images)}", None, class_list(names, len(names)))
-        parity = torch_bridge.compare(found.module, model, images, output=found.output)
-        checks = [*(parity.layers if layers else ()), *parity.checks]
+        parity = torch_bridge.compare(network.module, model, images, output=network.output)
+        checks = [*parity.layers, *parity.checks] if layers else list(parity.checks)
         if methods:
             tolerance = parity["input gradient"].tolerance
-            checks += check_methods(found.module, model, images, tolerance, found.output)
+            checks += check_methods(network.module, model, images, tolerance, network.output)
     typer.echo(table(checks))
-    for line in (*found.notes, *parity.remarks):
-        typer.echo(line)
+    for line in (*network.notes, *parity.remarks):
+        typer.echo(as_options(line))
     if not all(check.ok for check in checks):
         raise typer.Exit(SOME_FAILED)
     typer.echo(f"All {len(checks)} checks passed.")

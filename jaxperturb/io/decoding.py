@@ -1,6 +1,7 @@
-"""An image file as a viewer shows it: upright, on white, and in RGB or grey."""
+"""Decoding an image file as a viewer shows it: upright, on white, and in RGB or grey."""
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,27 +9,34 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from jaxperturb.io.files import PathLike
 
-# Pillow knows more, but reads EPS by running it in Ghostscript.
+# Pillow knows more formats, but it reads EPS by running the file in Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
-# Scanners store 8 to 12 bits in files of 16, which then reach at most this fraction of white.
-_NEARLY_BLACK = 1 / 16
-_GIVE_RANGE = (
-    "Give the values of black and white, as in pixel_range=(0, 4095) (--pixel-range 0,4095)."
-)
+# The values of black and white in files of more than 8 bits. None is the format's whole range.
 PixelRange = tuple[float, float] | None
 
+# Scanners store 8 to 12 bits in 16-bit files, which then reach at most this fraction of white.
+_NEARLY_BLACK = 1 / 16
+_WHITE_IN_16_BITS = 2**16 - 1
+# The value of TIFF's PhotometricInterpretation for inverted grey.
+_WHITE_IS_ZERO = 0
+_GIVE_RANGE = "Give the values of black and white, as in `pixel_range=(0, 4095)`."
 
-def is_stray(path: PathLike) -> bool:
-    """Whether a file's first bytes show that it is no image."""
+
+def is_npy(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".npy"
+
+
+def is_other_file(path: PathLike) -> bool:
+    """Whether a file's first bytes show that it is not an image."""
     try:
         Image.open(path, formats=FORMATS).close()
     except Exception as error:  # any other fault is reported when the image is read
-        return isinstance(error, UnidentifiedImageError) and Path(path).suffix.lower() != ".npy"
+        return isinstance(error, UnidentifiedImageError)
     return False
 
 
-def _scaled(values: np.ndarray, white: float, pixel_range: PixelRange) -> np.ndarray:
-    """Deep values as floats from 0 to 1. A range that the file does not settle is refused."""
+def _to_unit_range(values: np.ndarray, white: float, pixel_range: PixelRange) -> np.ndarray:
+    """Scale values of more than 8 bits to [0, 1]. Raise if it is unclear which value is white."""
     low, high = values.min(), values.max()
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinite values.")
@@ -47,45 +55,59 @@ def _scaled(values: np.ndarray, white: float, pixel_range: PixelRange) -> np.nda
     return values / np.float32(white)
 
 
-def _deep_grey(image: Image.Image, tags: dict, pixel_range: PixelRange) -> Image.Image:
-    """Grey of over 8 bits as floats from 0 to 255. Pillow's own conversion would clip it."""
+def _decode_high_depth_grey(
+    image: Image.Image, tiff_tags: Mapping[int, object], pixel_range: PixelRange
+) -> Image.Image:
+    """Convert grey of more than 8 bits to floats from 0 to 255. Pillow would clip it."""
     values = np.asarray(image)
-    stored = tags.get(ExifTags.Base.BitsPerSample)
-    bits = 12 if stored == (12,) else 16
-    if stored == (32,) and values.max() <= 255:
-        bits = 8  # no camera has 32 bits: that is how NumPy's plain integers get saved
-    levels = _scaled(values, 1 if image.mode == "F" else 2**bits - 1, pixel_range)
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
-        levels = 1 - levels  # "white is zero", which Pillow follows only up to 8 bits
+    stored_bits = tiff_tags.get(ExifTags.Base.BitsPerSample)
+    if image.mode == "F":
+        white = 1
+    elif stored_bits == (12,):
+        white = 2**12 - 1
+    elif stored_bits == (32,) and values.max() <= 255:
+        white = 255  # no camera has 32 bits: that is how NumPy's plain integers get saved
+    else:
+        white = _WHITE_IN_16_BITS
+    levels = _to_unit_range(values, white, pixel_range)
+    if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        levels = 1 - levels  # Pillow does this only for files of up to 8 bits
     if "transparency" in image.info:
         levels = np.where(values == image.info["transparency"], 1, levels)
     return Image.fromarray(np.float32(255 * levels))
 
 
-def _is_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps only the upper 8 bits of such a file."""
+def _is_16_bit_colour(image: Image.Image) -> bool:
+    """Whether the file has 16-bit colours, of which Pillow keeps only the upper 8 bits."""
     layouts = [str(tile.args) for tile in getattr(image, "tile", ())]
-    return image.mode == "RGB" and any(";16" in own or "65535" in own for own in layouts)
+    return image.mode == "RGB" and any(";16" in layout or "65535" in layout for layout in layouts)
 
 
-def _deep_colour(path: str, pixel_range: PixelRange) -> Image.Image:
+def _decode_16_bit_colour(path: str, pixel_range: PixelRange) -> Image.Image:
+    """Read all 16 bits with OpenCV, scale them, and only then round to 8."""
     import cv2
 
-    values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
-    if values is None:
+    bgr = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    if bgr is None:
         raise ValueError("its 16-bit colours cannot be decoded.")
-    return Image.fromarray(np.uint8(np.rint(255 * _scaled(values[..., ::-1], 65535, pixel_range))))
+    levels = _to_unit_range(bgr[..., ::-1], _WHITE_IN_16_BITS, pixel_range)
+    return Image.fromarray(np.uint8(np.rint(255 * levels)))
 
 
 def decode(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
-    """An open file's first frame, upright and on white, in mode RGB or F."""
-    tags = dict(getattr(image, "tag_v2", {}))
-    if _is_deep_colour(image) and (pixel_range or np.asarray(image).max() < 256 * _NEARLY_BLACK):
-        return _deep_colour(image.filename, pixel_range)  # type: ignore[attr-defined]
+    """Return an open file's first frame, upright and on white.
+
+    The result has Pillow's mode RGB, or F (floats from 0 to 255) for grey of more than 8 bits.
+    """
+    tiff_tags = dict(getattr(image, "tag_v2", {}))
+    if _is_16_bit_colour(image):
+        needs_lower_bits = pixel_range or np.asarray(image).max() < 256 * _NEARLY_BLACK
+        if needs_lower_bits:
+            return _decode_16_bit_colour(image.filename, pixel_range)  # type: ignore[attr-defined]
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode[0] in "IF":
-        return _deep_grey(image, tags, pixel_range)
-    # Ink means little without its profile. RGB profiles are ignored, as they were in training.
+    if image.mode.startswith(("I", "F")):
+        return _decode_high_depth_grey(image, tiff_tags, pixel_range)
+    # CMYK values mean little without their profile. RGB profiles are ignored, as in training.
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         to_screen = ImageCms.buildTransform(
             io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB"

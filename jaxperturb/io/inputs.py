@@ -1,4 +1,4 @@
-"""From the files and folders that a user names to a list of images."""
+"""Finding the image files among the files and folders that a user names."""
 
 import mimetypes
 import os
@@ -6,24 +6,35 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 from PIL import Image
 
-from jaxperturb.io.decoding import FORMATS, is_stray
-from jaxperturb.io.layout import ADVERSARIAL, RESTORED, is_output_folder
+from jaxperturb.io.decoding import FORMATS, is_npy, is_other_file
+from jaxperturb.io.layout import IMAGE_FOLDERS, is_output_folder
+
+# A class index, or a value for each output of a multi-label model or a regression.
+Label: TypeAlias = int | tuple[float, ...]
+# An image of a data set: an (H, W, C) array, or a Pillow image.
+Pixels: TypeAlias = np.ndarray | Image.Image
+
+# How many characters of a file's name go into the name of its input.
+_MAX_STEM = 48
 
 
 class Input(NamedTuple):
     """One image of a run.
 
     Attributes:
-        path: As the user reaches it. For an image of a data set, the set's name and its index.
+        path: The file, as the user reaches it. For an image of a data set, the set's name and the
+            image's index.
         name: Unique within the run, and safe as a file name.
-        id: Seeds the image's noise. It follows from the path below the folder that was named, or
-            from the file's own name, so it does not change with the other inputs.
-        folder: The first folder below the one that was named, or else the file's own.
-        label: Its true class, or another head's label. None if that is not known.
+        id: Selects the image's random numbers. It follows from the path below the folder that was
+            named, or from the file's own name, so it does not change with the other inputs.
+        folder: The name of the first folder below the one that was named, or else of the file's
+            own folder. It may be the image's class.
+        label: The true label, or None if that is not known.
         label_source: Where the label is from, in words.
         pixels: Returns the image, if it is from a data set and has no file.
         origin: For an image that an earlier run saved, the input that it was made from.
@@ -33,21 +44,29 @@ class Input(NamedTuple):
     name: str
     id: int
     folder: str = ""
-    label: Any = None
+    label: Label | None = None
     label_source: str = ""
-    pixels: Callable[[], Any] | None = None
+    pixels: Callable[[], Pixels] | None = None
     origin: Path | None = None
 
 
+def has_image_type(name: str) -> bool:
+    """Whether a file name's suffix is that of an image, in any format."""
+    media_type, _ = mimetypes.guess_type(name)
+    return media_type is not None and media_type.startswith("image/")
+
+
 def _is_meant_as_image(path: Path) -> bool:
-    """Formats that cannot be read count too, so that they are reported and not passed over."""
-    suffix = path.suffix.lower()
-    if suffix == ".npy":
-        return path.absolute().parent.name in (ADVERSARIAL, RESTORED)
-    if not suffix:
-        return not is_stray(path)  # such as a README or a LICENSE
-    kind, _ = mimetypes.guess_type(path.name)
-    return Image.registered_extensions().get(suffix) in FORMATS or str(kind).startswith("image/")
+    """Whether a file in a folder is an input.
+
+    Image formats that cannot be read count too, so that they are reported and not skipped.
+    """
+    if is_npy(path):
+        return path.absolute().parent.name in IMAGE_FOLDERS
+    if not path.suffix:
+        return not is_other_file(path)  # such as a README or a LICENSE
+    has_known_suffix = Image.registered_extensions().get(path.suffix.lower()) in FORMATS
+    return has_known_suffix or has_image_type(path.name)
 
 
 def _raise(error: OSError) -> None:
@@ -55,8 +74,8 @@ def _raise(error: OSError) -> None:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Files in a fixed order, without hidden ones and without earlier runs' pictures."""
-    visited = set()
+    """Yield the files in a fixed order, without hidden ones and without earlier runs' outputs."""
+    visited = set()  # links can form a loop
     for directory, subfolders, files in os.walk(folder, onerror=_raise, followlinks=True):
         here = Path(directory)
         if here.resolve() in visited or (here != folder and is_output_folder(here)):
@@ -67,27 +86,40 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (here / name for name in sorted(files) if not name.startswith("."))
 
 
+def _file_input(path: Path, relative: Path, number: str) -> Input:
+    """Describe a file. `relative` is its path below the folder that the user named."""
+    safe_stem = re.sub(r"[^\w-]+", "_", path.stem)[:_MAX_STEM]
+    is_in_subfolder = len(relative.parts) > 1
+    return Input(
+        path,
+        name=f"{number}-{safe_stem}",
+        id=zlib.crc32(os.fsencode(relative.as_posix())),
+        folder=relative.parts[0] if is_in_subfolder else Path(os.path.abspath(path)).parent.name,
+    )
+
+
 def find_inputs(arguments: Sequence[Path]) -> tuple[list[Input], list[Path]]:
-    """The images, each once, and the files in folders that were passed over as not images."""
-    relative_paths: dict[str, tuple[Path, Path]] = {}
+    """Return the images, each once, and the files in folders that were skipped as not images.
+
+    A file that is named directly is always an input. Folders are searched with their subfolders.
+    """
+    # By absolute path: the path as the user reaches it, and its part below the named folder.
+    images: dict[str, tuple[Path, Path]] = {}
     skipped = []
     for argument in arguments:
-        root = argument if argument.is_dir() else argument.parent
-        for path in _walk(argument) if argument.is_dir() else [argument]:
-            if path == argument or _is_meant_as_image(path):
-                relative_paths.setdefault(os.path.abspath(path), (path, path.relative_to(root)))
+        if not argument.is_dir():
+            images.setdefault(os.path.abspath(argument), (argument, Path(argument.name)))
+            continue
+        for path in _walk(argument):
+            if _is_meant_as_image(path):
+                images.setdefault(os.path.abspath(path), (path, path.relative_to(argument)))
             else:
                 skipped.append(path)
-    if not relative_paths:
+    if not images:
         raise ValueError(f"There are no images in {', '.join(map(str, arguments))}.")
-    digits = len(str(len(relative_paths)))
+    digits = len(str(len(images)))
     inputs = [
-        Input(
-            path,
-            f"{number:0{digits}}-" + re.sub(r"[^\w-]+", "_", path.stem)[:48],
-            zlib.crc32(os.fsencode(relative.as_posix())),
-            relative.parts[0] if relative.parent.parts else Path(os.path.abspath(path)).parent.name,
-        )
-        for number, (path, relative) in enumerate(relative_paths.values(), 1)
+        _file_input(path, relative, f"{number:0{digits}}")
+        for number, (path, relative) in enumerate(images.values(), 1)
     ]
     return inputs, skipped

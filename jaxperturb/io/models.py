@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,13 +16,31 @@ from jaxperturb.model.graph.operators import FROZEN, find_operator
 from jaxperturb.model.graph.structure import prune
 from jaxperturb.model.preprocessing import Preprocessing
 from jaxperturb.ops.windows import Window
+from jaxperturb.types import Json
 
 MODEL_FORMAT = 2
+# The entry of the file's metadata that describes all but the weights, as JSON.
 _METADATA_KEY = "jaxperturb"
 
 
 def save_model(model: Classifier, path: PathLike) -> None:
-    """Write a converted model, with its normalisation, preprocessing, head and class names."""
+    """Write a converted model to one file, which `load_model` opens without PyTorch.
+
+    The file holds the graph, weights, normalisation, preprocessing, head and class names.
+
+    Args:
+        model: A Classifier from `torch_bridge` or from training. One that wraps a JAX function
+            cannot be saved, since that function is code.
+        path: The file to write, such as "net.safetensors". An earlier file is replaced.
+
+    Example:
+        >>> import jaxperturb as jp
+        >>> network = jp.GaborNetwork("lenet", (16, 16, 1), 3)
+        >>> model = jp.Training.start(network).model
+        >>> jp.save_model(model, "lenet.safetensors")
+        >>> jp.load_model("lenet.safetensors").input_shape
+        (16, 16, 1)
+    """
     graph = model.function
     if not isinstance(graph, Graph):
         raise TypeError("Only a converted model is data. Save a JAX function's weights yourself.")
@@ -44,6 +61,7 @@ def save_model(model: Classifier, path: PathLike) -> None:
 
 
 def _description(path: PathLike) -> str | None:
+    """Return the JSON that `save_model` stored in a file, or None if it has none."""
     try:
         with safe_open(path, "numpy") as file:
             return (file.metadata() or {}).get(_METADATA_KEY)
@@ -52,33 +70,54 @@ def _description(path: PathLike) -> str | None:
 
 
 def is_saved_model(path: PathLike) -> bool:
+    """Whether `save_model` wrote this file."""
     return _description(path) is not None
 
 
-def load_with_options(path: PathLike, options: Mapping[str, Any]) -> Classifier:
-    """A saved model, with those options of `torch_bridge.load` that can still change."""
-    if fixed := [name for name in options if name not in ("task", "tolerance")]:
+def load_with_options(path: PathLike, options: Mapping[str, Json]) -> Classifier:
+    """Load a saved model with options of `torch_bridge.load`. Only its head can still change."""
+    if fixed := [f"`{name}`" for name in options if name not in ("task", "tolerance")]:
         raise ValueError(f"{path} is already converted, so {', '.join(fixed)} cannot change.")
     model = load_model(path)
-    return model.with_task(**{"task": model.head().task, **options}) if options else model
+    if not options:
+        return model
+    return model.with_task(options.get("task", model.head().task), options.get("tolerance"))
 
 
-def _tuples(value: Any) -> Any:
+def _tuples(value: Json) -> Json:
+    """Turn JSON's nested lists back into the tuples that they were."""
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def _node(fields: list) -> Node:
+def _read_setting(name: str, value: Json) -> object:
+    """Restore the type of a node's setting."""
+    if name == "window":
+        return Window._make(value)
+    if name == "nodes":  # a nested graph
+        return tuple(map(_read_node, value))
+    return value
+
+
+def _read_node(fields: Json) -> Node:
     node = Node(*_tuples(fields))
-    find_operator(node.op)
-    readers: dict[str, Any] = {"window": Window._make, "nodes": lambda own: tuple(map(_node, own))}
-    settings = tuple((k, readers[k](v) if k in readers else v) for k, v in node.settings)
+    find_operator(node.op)  # raises for an operator that this version lacks
+    settings = tuple((name, _read_setting(name, value)) for name, value in node.settings)
     return node._replace(settings=settings)
 
 
-def _from_format_1(graph: Graph, weights: dict[str, Any]) -> tuple[Graph, dict[str, Any]]:
-    """Format 1 has no head. It holds a single score z as the logits (0, z), within its graph."""
-    last = graph.nodes[-1] if graph.nodes else None
-    if not last or (last.name, last.op, last.shape) != (graph.output, "concatenate", (2,)):
+def _from_format_1(
+    graph: Graph, weights: dict[str, np.ndarray]
+) -> tuple[Graph, dict[str, np.ndarray]]:
+    """Upgrade a model of format 1, which has no head.
+
+    There, a binary model's graph ends in a node that turns its score z into the logits (0, z).
+    The head now does that, so the node is removed.
+    """
+    if not graph.nodes:
+        return graph, weights
+    last = graph.nodes[-1]
+    ends_in_pair = last.name == graph.output and last.op == "concatenate" and last.shape == (2,)
+    if not ends_in_pair:
         return graph, weights
     zero, score = map(str, last.inputs)
     if zero not in weights or weights[zero].any():
@@ -88,7 +127,21 @@ def _from_format_1(graph: Graph, weights: dict[str, Any]) -> tuple[Graph, dict[s
 
 
 def load_model(path: PathLike) -> Classifier:
-    """Read what `save_model` wrote, onto the default device."""
+    """Read a model that `save_model` wrote. This needs no PyTorch, and runs no code from the file.
+
+    Args:
+        path: The .safetensors file.
+
+    Returns:
+        The Classifier, with its weights on the default device.
+
+    Example:
+        >>> import jaxperturb as jp
+        >>> network = jp.GaborNetwork("lenet", (16, 16, 1), 3)
+        >>> jp.save_model(jp.Training.start(network).model, "lenet.safetensors")
+        >>> jp.load_model("lenet.safetensors").class_count()
+        3
+    """
     text = _description(path)
     if text is None:
         raise ValueError(f"{path} is damaged, or was not written by jaxperturb.save_model.")
@@ -101,7 +154,7 @@ def load_model(path: PathLike) -> Classifier:
     stored = description["graph"]
     graph = Graph(
         tuple(stored["input_shape"]),
-        tuple(map(_node, stored["nodes"])),
+        tuple(map(_read_node, stored["nodes"])),
         stored["output"],
         tuple(Layer(*_tuples(layer)) for layer in stored["layers"]),
         tuple(stored.get("buffers", ())),

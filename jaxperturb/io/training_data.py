@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 from PIL import Image
 
-from jaxperturb.io.array_inputs import class_indices, read_npz
 from jaxperturb.io.datasets import Dataset, Rows
 from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.images import load_images
 from jaxperturb.io.inputs import find_inputs
 from jaxperturb.io.label_tables import read_label_table
 from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS
+from jaxperturb.io.npz import class_indices, read_npz
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runtime.devices import MEGABYTE
 

@@ -1,7 +1,7 @@
 """Replacing a folder's results, so that the old or the new ones are whole at every moment.
 
-The new files are written to a hidden folder inside it. Once they are on disk, one small file
-records the decision to swap. Whoever opens the folder after a crash finishes the swap.
+The new files are written to a hidden staging folder inside it. Once they are on disk, one small
+file records the decision to swap. Whoever opens the folder after a crash finishes the swap.
 """
 
 import json
@@ -12,36 +12,45 @@ from pathlib import Path
 
 from jaxperturb.checks import some
 from jaxperturb.io.files import flush_to_disk, remove_leftovers, write_json
-from jaxperturb.runs.locks import alone
+from jaxperturb.runs.locks import shared_files_lock
 from jaxperturb.runtime.threads import map_in_order
 
 _STAGING = ".replacement"
-# The list of old files while they are deleted, and its name once they are gone.
-_DELETING, _MOVING = ".deleting.json", ".moving.json"
+# This file records the decision to swap, and lists the old files to delete.
+_DELETING = ".deleting.json"
+# It gets this name once they are gone, while the new files are moved into place.
+_MOVING = ".moving.json"
 _FLUSHING_THREADS = 8  # they wait for the disk, not for a core
 
 
 class Replacement:
+    """Swaps the files that are written to `staging` into `folder`."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.staging = folder, folder / _STAGING
+        self.folder = folder
+        self.staging = folder / _STAGING
 
     def _new_files(self) -> list[str]:
+        """List the staged files, without hidden ones, by their paths within the staging folder."""
         files = (path for path in self.staging.rglob("[!.]*") if path.is_file())
         names = (path.relative_to(self.staging).as_posix() for path in files)
         return sorted(name for name in names if not name.startswith("."))
 
     def discard(self) -> None:
-        """Drop a replacement that was begun and not decided."""
+        """Delete the staged files of a replacement that was never committed."""
         if self.staging.exists():
             shutil.rmtree(self.staging)
 
     def commit(self, old_files: Collection[str]) -> None:
-        """Put the new files in place of these, which are paths within the folder."""
+        """Put the staged files in place of `old_files`, which are paths within the folder."""
         new_files = self._new_files()
-        if taken := [n for n in new_files if n not in old_files and (self.folder / n).exists()]:
+        in_the_way = [
+            name for name in new_files if name not in old_files and (self.folder / name).exists()
+        ]
+        if in_the_way:
             raise ValueError(
-                f"{self.folder} holds {some(taken)}, which the earlier run did not write. Move "
-                "that away, and give the same command without --overwrite."
+                f"{self.folder} holds {some(in_the_way)}, which the earlier run did not write. "
+                "Move that away, and run the same again without `overwrite`."
             )
         paths = (self.staging / name for name in new_files)
         list(map_in_order(flush_to_disk, paths, _FLUSHING_THREADS))
@@ -50,11 +59,12 @@ class Replacement:
         self.finish()
 
     def finish(self) -> None:
-        """Complete a swap that has been decided, if there is one. Each step can be repeated."""
-        deleting, moving = self.staging / _DELETING, self.staging / _MOVING
+        """Complete a swap that has been committed, if there is one. Each step can be repeated."""
+        deleting = self.staging / _DELETING
+        moving = self.staging / _MOVING
         if not (deleting.exists() or moving.exists()):
             return
-        with alone(self.folder):
+        with shared_files_lock(self.folder):
             if deleting.exists():
                 self._delete(json.loads(deleting.read_bytes()))
                 deleting.replace(moving)
@@ -66,14 +76,12 @@ class Replacement:
                 shutil.rmtree(self.staging)
 
     def _delete(self, names: Collection[str]) -> None:
+        """Delete these files, and the subfolders that are then empty."""
         # The names were read from a file, so none may lead out of the folder.
-        paths = [
-            Path(name) for name in names if not Path(name).anchor and ".." not in Path(name).parts
-        ]
+        paths = [path for path in map(Path, names) if not path.anchor and ".." not in path.parts]
         for path in paths:
             (self.folder / path).unlink(missing_ok=True)
-        for parent in sorted(
-            {parent for path in paths for parent in path.parents[:-1]}, reverse=True
-        ):
+        subfolders = {parent for path in paths for parent in path.parents[:-1]}
+        for subfolder in sorted(subfolders, reverse=True):  # the innermost first
             with suppress(OSError):  # it holds something else
-                (self.folder / parent).rmdir()
+                (self.folder / subfolder).rmdir()

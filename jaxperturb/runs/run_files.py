@@ -9,11 +9,11 @@ import jax
 
 from jaxperturb.attack.robustness import robustness
 from jaxperturb.defend.removal import remove_patch
-from jaxperturb.io.boxes import BoxFile
 from jaxperturb.io.files import PathLike
 from jaxperturb.io.layout import DEFAULT_FIGURES, is_run_folder
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.preprocessing import Fit
+from jaxperturb.runs.boxes import BoxFile
 from jaxperturb.runs.job import Job
 from jaxperturb.runs.jobs.attack import ATTACKERS, AttackJob
 from jaxperturb.runs.jobs.defend import DefendJob

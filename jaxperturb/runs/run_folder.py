@@ -1,122 +1,144 @@
-"""A run's folder: which run it holds, and how another takes its place."""
+"""The folder that a run is written to: whether it may be used, and how an old run is replaced."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxperturb.io import layout
 from jaxperturb.io.files import remove_leftovers, write_json
-from jaxperturb.io.layout import FORMAT_KEY, RUN_FORMAT, SETTINGS, is_run_folder, read_settings
+from jaxperturb.io.layout import FORMAT_KEY, SETTINGS, is_run_folder
 from jaxperturb.runs import locks
 from jaxperturb.runs.journal import Journal
 from jaxperturb.runs.replacement import Replacement
+from jaxperturb.runs.settings import RUN_FORMAT, RunSettings, differences, read_settings
 
-_DIGESTS = {
-    "model_fingerprint": "another model",
-    "files_fingerprint": "other input files",
-    "labels_fingerprint": "other labels",
-}
+START_ANEW = "Choose another `out`, or add `overwrite=True`."
 # File managers leave these, as they do hidden files, in any folder that has been looked at.
 _CLUTTER = ("Thumbs.db", "desktop.ini")
-START_ANEW = "Choose another --out, or add --overwrite."
+_JOB_SUMMARY_FILES = {
+    "evaluate": (layout.CURVE_TABLE, layout.CURVE_PLOT),
+    "sweep": (layout.SWEEP_TABLE, layout.SWEEP_SHEET),
+}
 
 
 class Share(NamedTuple):
-    """This process is number `rank`, from 0, among `hosts`."""
+    """This process's place: it is host number `rank`, from 0, among `hosts`."""
 
     rank: int = 0
     hosts: int = 1
 
 
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """How a stored run differs from the `wanted` settings, in words."""
-    return [
-        _DIGESTS.get(name, f"{name} {stored.get(name)!r} (not {value!r})")
-        for name, value in layout.identity(wanted).items()
-        if stored.get(name) != value
-    ]
+def _summary_files(settings: RunSettings) -> list[str]:
+    """List the files that a run writes once it has every row."""
+    return [layout.SUMMARY, layout.REPORT, *_JOB_SUMMARY_FILES.get(settings["command"], ())]
 
 
-class RunFolder:
-    """Nothing in it changes until `start`, so a run that cannot start destroys nothing.
+def _top_level_files(settings: RunSettings) -> list[str]:
+    """List the files that a run writes outside its subfolders, apart from its settings."""
+    files = [*_summary_files(settings), layout.RESULTS]
+    has_one_patch = settings.get("patch") or settings.get("train_images")
+    if has_one_patch:
+        files.append(layout.PATCH)
+    return files
+
+
+def refuse_another_run(folder: Path, stored: RunSettings, wanted: RunSettings) -> None:
+    """Raise if the folder's `stored` settings are not those of the `wanted` run."""
+    if changes := differences(stored, wanted):
+        raise ValueError(f"{folder} holds a run with {', '.join(changes[:3])}. {START_ANEW}")
+
+
+def _holds_anything(path: Path) -> bool:
+    """Whether the path is a file, or a folder with more than a file manager's clutter."""
+    if not path.is_dir():
+        return path.exists()
+    names = (entry.name for entry in path.iterdir())
+    return any(not name.startswith(".") and name not in _CLUTTER for name in names)
+
+
+def check_destination(
+    path: Path, share: Share, overwrite: bool, inputs: Iterable[Path] = ()
+) -> None:
+    """Raise if this host may not write a run on these input files to `path`."""
+    if not 0 <= share.rank < share.hosts:
+        raise ValueError(f"A host's number is from 0 to {share.hosts - 1}, not {share.rank}.")
+    if overwrite and share.hosts > 1:
+        raise ValueError(
+            "With several hosts, `overwrite` would delete what another has just done. Choose "
+            "another `out`, or remove the folder first."
+        )
+    locks.refuse_other_writers(path, share.rank, share.hosts)
+    if _holds_anything(path) and not is_run_folder(path):
+        raise ValueError(f"{path} exists and is not a run folder. Choose a new or empty `out`.")
+    if is_run_folder(path):
+        subfolders = {(path / name).resolve() for name in layout.SUBFOLDERS}
+        if any(subfolders.intersection(file.resolve().parents) for file in inputs):
+            raise ValueError(f"Writing to {path} would delete inputs. Choose another `out`.")
+
+
+class Destination:
+    """Where a run is written. Call `open`, `start` and `publish`, in that order.
+
+    An earlier run is not touched until `start`, so a run that cannot start destroys nothing.
 
     Attributes:
         path: The folder that the user named.
-        writing: Where the run is written. While it replaces another, that is a hidden folder.
+        working_folder: Where files are written now. While the run replaces another, that is a
+            hidden folder inside `path`.
     """
 
-    def __init__(
-        self, path: Path, share: Share, overwrite: bool = False, inputs: Iterable[Path] = ()
-    ) -> None:
-        self.path = self.writing = path
-        self.share, self._overwrite, self._replacement = share, overwrite, Replacement(path)
-        if not 0 <= share.rank < share.hosts:
-            raise ValueError(f"A host's number is from 0 to {share.hosts - 1}, not {share.rank}.")
-        if overwrite and share.hosts > 1:
-            raise ValueError(
-                "With several hosts, --overwrite would delete what another has just done. Choose "
-                "another --out, or remove the folder first."
-            )
-        locks.refuse_rivals(path, *share)
-        if self._has_files() and not is_run_folder(path):
-            raise ValueError(f"{path} exists and is not a run folder. Choose a new or empty --out.")
-        doomed = {(path / name).resolve() for name in layout.SUBFOLDERS}
-        if is_run_folder(path) and any(doomed.intersection(f.resolve().parents) for f in inputs):
-            raise ValueError(f"Writing to {path} would delete inputs. Choose another --out.")
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        self.working_folder = path
+        self._overwrite = overwrite
+        self._replacement = Replacement(path)
 
-    def _has_files(self) -> bool:
-        if not self.path.is_dir():
-            return self.path.exists()
-        return any(p.name[0] != "." and p.name not in _CLUTTER for p in self.path.iterdir())
-
-    def open(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Choose where to write. Returns the settings that are stored there, if any."""
+    def open(self, settings: RunSettings) -> RunSettings | None:
+        """Choose the working folder. Return the settings of the run that it holds, if any."""
         self._replacement.finish()
         staging = self._replacement.staging
         if self._overwrite and is_run_folder(self.path):
             self._refuse_foreign_files(settings)
             self._replacement.discard()
-            self.writing = staging
+            self.working_folder = staging
         elif is_run_folder(staging) and not differences(read_settings(staging), settings):
-            self.writing = staging
-        return read_settings(self.writing) if is_run_folder(self.writing) else None
+            self.working_folder = staging  # resume an overwrite that was interrupted
+        return self._stored_settings()
 
-    def _refuse_foreign_files(self, settings: Mapping[str, Any]) -> None:
-        for name in set(layout.top_files_of(settings)) - self._own_files():
+    def _stored_settings(self) -> RunSettings | None:
+        return read_settings(self.working_folder) if is_run_folder(self.working_folder) else None
+
+    def _refuse_foreign_files(self, settings: RunSettings) -> None:
+        """Raise if the new run would replace a file that the earlier run did not write."""
+        for name in set(_top_level_files(settings)) - self._earlier_files():
             if (self.path / name).exists():
                 raise ValueError(
                     f"{self.path / name} is not from the earlier run. Move it away first."
                 )
 
-    def _own_files(self) -> set[str]:
-        """What the run in `path` has written."""
-        return {
-            SETTINGS,
-            *layout.top_files_of(read_settings(self.path)),
-            *Journal(self.path).files(),
-        }
+    def _earlier_files(self) -> set[str]:
+        """Return the paths of all that the run in `path` may have written."""
+        return {SETTINGS, *_top_level_files(read_settings(self.path)), *Journal(self.path).files()}
 
-    def start(self, settings: Mapping[str, Any]) -> None:
-        """Make the folder this run's, and remove its totals, which are about to be out of date."""
-        self.writing.mkdir(parents=True, exist_ok=True)
-        with locks.alone(self.path):
-            stored = read_settings(self.writing) if is_run_folder(self.writing) else {}
-            if stored.get(FORMAT_KEY) != RUN_FORMAT:
-                write_json(self.writing / SETTINGS, {FORMAT_KEY: RUN_FORMAT, **settings})
-            elif found := differences(stored, settings):  # another host has begun since `open`
-                raise ValueError(
-                    f"{self.path} holds a run with {', '.join(found[:3])}. {START_ANEW}"
-                )
-            for name in layout.totals_of(settings):
-                (self.writing / name).unlink(missing_ok=True)
+    def start(self, settings: RunSettings) -> None:
+        """Write the run's settings, and remove its summaries, which will soon be out of date."""
+        self.working_folder.mkdir(parents=True, exist_ok=True)
+        with locks.shared_files_lock(self.path):
+            stored = self._stored_settings()
+            if stored is None or stored[FORMAT_KEY] != RUN_FORMAT:
+                write_json(self.working_folder / SETTINGS, {FORMAT_KEY: RUN_FORMAT, **settings})
+            else:  # another host may have begun since `open`
+                refuse_another_run(self.path, stored, settings)
+            for name in _summary_files(settings):
+                (self.working_folder / name).unlink(missing_ok=True)
 
     def tidy(self) -> None:
         """Remove the temporary files that killed processes have left."""
-        for name in (".", layout.ADVERSARIAL, layout.RESTORED):
-            remove_leftovers(self.writing / name)
+        for name in (".", *layout.IMAGE_FOLDERS):
+            remove_leftovers(self.working_folder / name)
 
     def publish(self) -> None:
-        """Once the run is whole, put it in place of the one that it replaces."""
-        if self.writing != self.path:
-            self._replacement.commit(self._own_files())
-            self.writing = self.path
+        """Put the finished run in place of the one that it replaces, if there is one."""
+        if self.working_folder != self.path:
+            self._replacement.commit(self._earlier_files())
+            self.working_folder = self.path

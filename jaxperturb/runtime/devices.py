@@ -1,8 +1,8 @@
-"""What a device can take: how many streams of work, and how many images in each."""
+"""What a device can take: how many lanes (streams of work), and how many images in each."""
 
 from functools import cache
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,14 +10,32 @@ import psutil
 
 from jaxperturb.runtime.limits import memory_limit
 from jaxperturb.runtime.threads import usable_cores
+from jaxperturb.types import PyTree
 
 MEGABYTE = 2**20
+GIGABYTE = 2**30
+
+# The most images in one chunk.
+_MAX_CPU_CHUNK = 64
+_MAX_GPU_CHUNK = 4096
+# The activations of a chunk on a CPU stay between these sizes, unless the weights are larger.
+_MIN_CPU_CHUNK_BYTES = 8 * MEGABYTE
+_MAX_CPU_CHUNK_BYTES = 384 * MEGABYTE
+_MAX_GPU_CHUNK_BYTES = 16 * GIGABYTE
+# Roughly how many bytes of activations a lane takes forward and back in a second.
+_CPU_BYTES_PER_SECOND = 700 * MEGABYTE
+_GPU_BYTES_PER_SECOND = 200_000 * MEGABYTE
+# For a GPU whose allocator does not report a limit.
+_ASSUMED_GPU_MEMORY = 4 * GIGABYTE
 
 
 class Footprint(NamedTuple):
-    """A model's bytes: its weights, and what one image's forward pass leaves behind.
+    """The memory that a model needs, in bytes.
 
-    `held` is what a method keeps for each image in the network, apart from that.
+    Attributes:
+        weights: All its weights.
+        activations: The intermediate values of one image's forward pass.
+        held: What a method keeps for each image in the network, apart from its activations.
     """
 
     weights: int
@@ -26,12 +44,18 @@ class Footprint(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """`lanes` streams run side by side, each on up to `batch` images (a power of two) at once.
+    """How much work a device takes at once, and how fast, for one model.
 
-    One call costs about as much as `overhead` images, whatever its size. A lane takes roughly
-    `rate` images forward and back in a second. That is an estimate, not a measurement, so that
-    work is shared out in the same way on every run. With `devices`, each lane is one of them.
-    No more than `most` images fit in a lane's memory.
+    The speeds are estimates, not measurements, so that work is divided in the same way on every
+    run.
+
+    Attributes:
+        lanes: How many streams of work run side by side.
+        batch: The largest chunk that is worth running in one lane. It is a power of two.
+        overhead: The fixed cost of one compiled call, as the number of images that take as long.
+        rate: Roughly how many images a lane takes forward and back in a second.
+        devices: One device for each lane, or none if all lanes are on one device.
+        most: The most images that fit in a lane's memory.
     """
 
     lanes: int
@@ -42,6 +66,7 @@ class Capacity(NamedTuple):
     most: float = inf
 
     def check_chunk(self, size: int) -> None:
+        """Raise if a chunk of this many images does not fit in memory."""
         if size > self.most:
             raise ValueError(
                 f"A chunk of {size:,} images does not fit in memory, which holds {self.most:,.0f}."
@@ -49,21 +74,25 @@ class Capacity(NamedTuple):
 
 
 def default_device() -> jax.Device:
+    """Return the device on which JAX puts new arrays."""
     (device,) = jax.device_put(0).devices()
     return device
 
 
-def device_of(weights: Any) -> jax.Device:
-    """The device that holds `weights`, or the default one if there are none."""
+def device_of(weights: PyTree) -> jax.Device:
+    """Return the device that holds `weights`, or the default one if none is a JAX array."""
     arrays = [leaf for leaf in jax.tree.leaves(weights) if isinstance(leaf, jax.Array)]
     return min(arrays[0].devices(), key=lambda device: device.id) if arrays else default_device()
 
 
-def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, Any] | None:
-    """`quick` halves the compilation, for a program that runs only a few times."""
+def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, int | str] | None:
+    """Return XLA's options for this device, or None for its defaults.
+
+    `quick` halves the compile time on a CPU, for a program that runs only a few times.
+    """
     if device.platform != "cpu":
         return None
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    options: dict[str, int | str] = {"xla_backend_optimization_level": 0} if quick else {}
     if jax.__version_info__ < (0, 11):
         # This pass drops the optimisation barriers that the kernels rely on, before fusion.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"
@@ -71,57 +100,86 @@ def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, Any] | Non
 
 
 def devices_beside(device: jax.Device) -> list[jax.Device]:
-    """All this host's devices of that kind, unless the user has chosen one."""
+    """Return all this host's devices of the same kind, or only this one if the user chose it."""
     local = jax.local_devices(backend=device.client)
-    return local if device == local[0] and jax.default_device.value is None else [device]
+    is_chosen = device != local[0] or jax.default_device.value is not None
+    return [device] if is_chosen else local
 
 
 @cache
 def memory_of(device: jax.Device | None = None) -> float:
-    """The limit, not what is free: chunks must not change from one run to the next."""
+    """Return the bytes of memory that a device has. None stands for the host.
+
+    This is the limit, not what is free, since chunks must not change from one run to the next.
+    """
     if device is not None and device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit", inf)
     return min(psutil.virtual_memory().total, memory_limit())
 
 
 def check_memory(what: str, needed: float, device: jax.Device | None = None) -> None:
-    """Refuse what cannot fit the device, or the host, before the system ends the process for it."""
+    """Raise if `needed` bytes cannot fit, before the system kills the process for them.
+
+    `what` begins the message. Without a `device`, the host's memory is meant.
+    """
     if needed > memory_of(device):
         raise ValueError(
-            f"{what} needs about {needed / 2**30:,.1f} GB of memory, and there are "
-            f"{memory_of(device) / 2**30:,.1f} GB."
+            f"{what} needs about {needed / GIGABYTE:,.1f} GB of memory, and there are "
+            f"{memory_of(device) / GIGABYTE:,.1f} GB."
         )
 
 
-def _power_of_two_within(value: float, most: int) -> int:
-    return 1 << (max(1, min(int(value), most)).bit_length() - 1)
+def _power_of_two_within(value: float, limit: int) -> int:
+    """Return the largest power of two that exceeds neither number, and at least 1."""
+    return 1 << (max(1, min(int(value), limit)).bit_length() - 1)
+
+
+def _cpu_capacity(
+    footprint: Footprint, memory: float, max_images: float, devices: tuple[jax.Device, ...]
+) -> Capacity:
+    """Give each core, or each of several `devices`, a lane of small chunks."""
+    # Four images share the cost of reading the weights; more only fall out of the caches.
+    # Scratch memory is paged in anew for every call, so large activations get fewer.
+    max_bytes = max(_MAX_CPU_CHUNK_BYTES, 2 * footprint.weights)
+    chunk_bytes = min(max(4 * footprint.activations, _MIN_CPU_CHUNK_BYTES), max_bytes)
+    chunk = _power_of_two_within(chunk_bytes / footprint.activations, _MAX_CPU_CHUNK)
+    # All lanes share the memory, and half of it is left for the frozen forms and the images.
+    images_in_memory = memory / 2 / (footprint.activations + footprint.held)
+    chunk = _power_of_two_within(images_in_memory, chunk)
+    lanes = len(devices) or int(np.clip(images_in_memory // chunk, 1, usable_cores()))
+    overhead = (footprint.weights + MEGABYTE) / footprint.activations
+    images_per_second = _CPU_BYTES_PER_SECOND / footprint.activations
+    return Capacity(lanes, chunk, overhead, images_per_second, devices, max_images / lanes)
+
+
+def _gpu_capacity(
+    footprint: Footprint, memory: float, max_images: float, devices: tuple[jax.Device, ...]
+) -> Capacity:
+    """Give each accelerator one lane, with chunks that are sized from its memory."""
+    lanes = len(devices) or 1
+    if memory == inf:
+        memory = _ASSUMED_GPU_MEMORY
+    # Half the memory is left for cuDNN's workspaces and the user's own arrays.
+    free_bytes = memory / 2 - 2 * footprint.weights
+    # Between two calls, the first device holds what every lane keeps.
+    image_bytes = footprint.activations + lanes * footprint.held
+    images = min(free_bytes / image_bytes, _MAX_GPU_CHUNK_BYTES / footprint.activations)
+    chunk = _power_of_two_within(images, _MAX_GPU_CHUNK)
+    overhead = chunk / 16
+    images_per_second = _GPU_BYTES_PER_SECOND / footprint.activations
+    return Capacity(lanes, chunk, overhead, images_per_second, devices, max_images)
 
 
 def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
+    """Estimate the capacity of a device and those beside it. Raise if not one image fits."""
     # A backward pass keeps about half of the activations.
-    least = footprint.activations / 2 + footprint.held
-    check_memory("One image in this model", footprint.weights + least, device)
-    fits = memory_of(device) / least
+    min_image_bytes = footprint.activations / 2 + footprint.held
+    check_memory("One image in this model", footprint.weights + min_image_bytes, device)
+    memory = memory_of(device)
+    max_images = memory / min_image_bytes
     devices = tuple(devices_beside(device))
-    lanes, devices = len(devices), devices if len(devices) > 1 else ()
+    if len(devices) == 1:
+        devices = ()
     if device.platform == "cpu":
-        # Four images share the cost of reading the weights; more only fall out of the caches.
-        # Scratch memory is paged in anew for every call, so large activations get fewer.
-        most = max(384 * MEGABYTE, 2 * footprint.weights)
-        working_set = min(max(4 * footprint.activations, 8 * MEGABYTE), most)
-        batch = _power_of_two_within(working_set / footprint.activations, 64)
-        overhead = (footprint.weights + MEGABYTE) / footprint.activations
-        rate = 700 * MEGABYTE / footprint.activations
-        # All lanes share the memory, and half of it is left for the weights' forms and the images.
-        room = memory_of(device) / 2 / (footprint.activations + footprint.held)
-        batch = _power_of_two_within(room, batch)
-        lanes = len(devices) or int(np.clip(room // batch, 1, usable_cores()))
-        return Capacity(lanes, batch, overhead, rate, devices, fits / lanes)
-    # Half the pool is left for cuDNN's workspaces and the user's own arrays.
-    pool = memory_of(device) if fits < inf else 4096 * MEGABYTE  # some allocators do not tell
-    room = pool / 2 - 2 * footprint.weights
-    # Between two calls the first device holds what every lane keeps.
-    each = footprint.activations + lanes * footprint.held
-    batch = _power_of_two_within(min(room / each, 16384 * MEGABYTE / footprint.activations), 4096)
-    rate = 200_000 * MEGABYTE / footprint.activations
-    return Capacity(lanes, batch, batch / 16, rate, devices, fits)
+        return _cpu_capacity(footprint, memory, max_images, devices)
+    return _gpu_capacity(footprint, memory, max_images, devices)

@@ -1,4 +1,4 @@
-"""Work on threads, in order."""
+"""How many cores this process may use, and a `map` that runs on them."""
 
 import os
 from collections import deque
@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
+    """Count the cores that the process's affinity and its container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return int(min(cores or 1, core_limit()))
 
@@ -20,15 +21,15 @@ def usable_cores() -> int:
 def map_in_order(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
-    """`map` on threads, running only a little ahead so that memory stays flat."""
+    """Like `map`, but on threads. It runs only a little ahead, so that memory use stays flat."""
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    executor = ThreadPoolExecutor(threads)
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(executor.submit(function, item))
             if len(pending) >= 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)

@@ -64,7 +64,7 @@ def test_only_the_same_request_weights_commit_and_code_hit(
         _, kept = (model_cache.load_converted("owner/net", keywords, False)[0] for _ in range(2))
         assert len(conversions) == count
     assert kept is not model and kept.function == model.function
-    assert all(np.array_equal(kept.weights[name], own) for name, own in model.weights.items())
+    assert all(np.array_equal(kept.weights[name], w) for name, w in model.weights.items())
 
 
 @pytest.mark.parametrize(("name", "trust"), [("my.nets:build", False), ("net", True), (".", False)])
@@ -75,7 +75,7 @@ def test_models_that_depend_on_other_code_or_files_are_not_kept(conversions, nam
 
 
 def test_the_models_that_were_used_last_stay(conversions, monkeypatch, model_file):
-    monkeypatch.setattr(model_cache, "MODEL_BYTES", 1.5 * model_file.stat().st_size)
+    monkeypatch.setattr(model_cache, "MAX_MODEL_BYTES", 1.5 * model_file.stat().st_size)
     for name in ("a", "b", "b", "a"):
         assert isinstance(model_cache.load_converted(name, {}, False)[0], jp.Classifier)
     assert conversions == ["a", "b", "a"]

@@ -58,10 +58,13 @@ def test_from_the_checkpoint_to_the_defence(run, pixels):
 
     model = "--model net.safetensors --figures 1"
     output = run(f"attack data.npz {model} --eps 64/255 --out attack")
+    assert "Labels: from data.npz." in output
     assert "Device: " in output and "Images: 12." in output and "Classes: 3" in output
     assert "eps 64/255 in L∞" in output and "11 of 11 images that the model had right" in output
     run(f"explain data.npz {model} --method grad-cam --limit 5 --out explain")
     assert len(jp.load_run("explain").rows) == 5
+    refusal = run(f"explain data.npz {model} --method grad-cam --out explain", code=2)
+    assert "Choose another --out, or add --overwrite." in refusal
     output = run(f"evaluate data.npz {model} --eps 2/255 --attack pgd --steps 2 --out evaluate")
     assert "11/12" in output and "2/255" in output and "pgd" in output.lower()
     run(f"patch data.npz {model} --target 1 --size 5 --steps 3 --out patch")
@@ -95,6 +98,8 @@ def test_a_mistake_and_a_bug_look_different(run, pixels, model_file, monkeypatch
     assert "Traceback" in run(command, code=2)
     monkeypatch.delenv("JAXPERTURB_TRACEBACK")
     np.savez("data.npz", x=pixels)
-    monkeypatch.setattr("jaxperturb.runs.runner._cut", lambda *_: np.zeros(2) + np.zeros(3))
+    monkeypatch.setattr(
+        "jaxperturb.runs.runner._cut_into_batches", lambda *_: np.zeros(2) + np.zeros(3)
+    )
     bug = run(command, code=3)
     assert "Traceback" in bug and "a bug in jaxperturb" in bug

@@ -54,7 +54,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(launch, ph
     assert results_in("run") == results_in("whole")
 
 
-def test_without_out_the_same_command_finds_its_folder_and_a_rival_is_refused(
+def test_without_out_the_same_command_finds_its_folder_and_a_second_process_is_refused(
     launch, photo, model_file
 ):
     command = "attack", _photos(photo, 400), "--model", model_file, "--eps", 0.3, "--save-every", 8

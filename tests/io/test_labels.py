@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,7 @@ def test_numbers_that_name_classes_are_names_and_not_indices(tmp_path):
 
 
 def test_labels_follow_the_head(tmp_path):
-    several = NAMED._replace(task="multilabel")
+    several = replace(NAMED, task="multilabel")
     text = "file,labels\none,0;2\nmy two,\nthree,golden retriever\nthree,émeu"
     assert _read(tmp_path, text, classes=several) == [(1, 0, 1), (0, 0, 0), (0, 1, 1)]
     value = Classes(1, None, wordnet_ids, "regression")
@@ -88,13 +89,13 @@ def test_numbered_files_are_not_taken_for_labels(tmp_path):
         ("one,2\nmy two,3\nthree,1", "Label 3 is out of range"),
         ("one,2\nmy two,tabbi\nthree,1", "Close: tabby"),
         ("one,2\nmy two,0\nthree,1\nONE,1", "the labels 2 and 1"),
-        ("f,a,b\none,2,1\nmy two,0,1\nthree,1,1", "--label-column"),
+        ("f,a,b\none,2,1\nmy two,0,1\nthree,1,1", "`label_column`"),
         ("one,émeu".encode("cp1252"), "not UTF-8"),
         ("file,x,y,w,h\none,0,2,5,5\nmy two,1,0,5,5\nthree,2,1,5,5", "none is headed 'label'"),
         ("file;Fold\none;2\nmy two;0\nthree;1", "headed 'Fold', which is no label"),
         (",file\n0,one\n1,my two\n2,three", "which is no label"),
         ("file,label\none,0,2\nmy two,1,0\nthree,2,1", "2 headings for rows of 3 cells"),
-        ("one,3\nmy two,1\nthree,2", "--label-offset -1"),
+        ("one,3\nmy two,1\nthree,2", "`label_offset=-1`"),
     ],
 )
 def test_what_is_wrong_with_a_table_is_named(tmp_path, text, message):

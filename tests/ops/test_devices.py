@@ -27,16 +27,16 @@ def gpu(gigabytes):
 def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes, monkeypatch):
     monkeypatch.setattr(devices, "devices_beside", lambda device: [device])
     footprint = Footprint(100 * MEGABYTE, 150 * MEGABYTE)
-    room = capacity(gpu(gigabytes), footprint)
-    assert room.lanes == 1
-    assert 0.15 < room.batch * footprint.activations / (gigabytes * 1024 * MEGABYTE) <= 0.5
+    estimate = capacity(gpu(gigabytes), footprint)
+    assert estimate.lanes == 1
+    assert 0.15 < estimate.batch * footprint.activations / (gigabytes * 1024 * MEGABYTE) <= 0.5
     held = 2 * footprint.activations
-    assert capacity(gpu(gigabytes), footprint._replace(held=held)).batch <= room.batch / 2
+    assert capacity(gpu(gigabytes), footprint._replace(held=held)).batch <= estimate.batch / 2
 
 
 def test_a_cpu_has_a_lane_for_each_core_and_huge_images_go_one_by_one():
-    room = capacity(jax.devices("cpu")[0], Footprint(MEGABYTE, 5000 * MEGABYTE))
-    assert (room.lanes, room.batch) == (usable_cores(), 1)
+    estimate = capacity(jax.devices("cpu")[0], Footprint(MEGABYTE, 5000 * MEGABYTE))
+    assert (estimate.lanes, estimate.batch) == (usable_cores(), 1)
 
 
 def test_the_gpu_form_leaves_convolutions_to_cudnn(monkeypatch):

@@ -13,11 +13,11 @@ from jaxperturb.checks import round_to_8_bit
 from jaxperturb.defend.guard import PRESETS
 from jaxperturb.defend.removal import remove_patch
 from jaxperturb.engine.presets import resolve
-from jaxperturb.io.fingerprints import model_fingerprint
 from jaxperturb.io.images import fits_png, input_shape_of
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import RESTORED
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.runs.fingerprints import model_fingerprint
 from jaxperturb.runs.job import (
     BOX_COLUMNS,
     Job,

@@ -15,11 +15,11 @@ from jaxperturb.engine.presets import Presets, resolve
 from jaxperturb.explain import extremal, grad_cam, meaningful, pixel_mask
 from jaxperturb.explain.explanation import Explanation, note_on
 from jaxperturb.explain.scores import SCORES, score_maps
-from jaxperturb.io.boxes import BoxFile
 from jaxperturb.io.images import input_shape_of, to_picture
 from jaxperturb.io.inputs import Input
 from jaxperturb.model.classes import check_classes, class_name
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.runs.boxes import BoxFile
 from jaxperturb.runs.job import Job, Outcome, Row, Summary, accuracy_lines, all_settings
 from jaxperturb.runtime.chunks import take_rows
 from jaxperturb.types import Progress

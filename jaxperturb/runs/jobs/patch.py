@@ -13,13 +13,13 @@ from PIL import Image
 
 from jaxperturb.attack.patch import Patch, patch_sides, train_patch
 from jaxperturb.attack.patch_trial import try_patch
-from jaxperturb.io.fingerprints import checksum, fingerprint
 from jaxperturb.io.images import fits_png, input_shape_of
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL, PATCH
 from jaxperturb.io.patches import load_patch, patch_picture, save_patch, training_images
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs.batches import read_batch
+from jaxperturb.runs.fingerprints import checksum, fingerprint
 from jaxperturb.runs.job import (
     BOX_COLUMNS,
     Job,

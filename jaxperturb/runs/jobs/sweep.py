@@ -14,12 +14,12 @@ from PIL import Image
 from jaxperturb.attack.search import Attack
 from jaxperturb.defend.removal import remove_patch
 from jaxperturb.explain.scores import SCORES, score_maps
-from jaxperturb.io.boxes import BoxFile
 from jaxperturb.io.files import replacing
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import PICTURES, SWEEP_SHEET, SWEEP_TABLE
 from jaxperturb.io.tables import write_table
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.runs.boxes import BoxFile
 from jaxperturb.runs.job import Job, Outcome, Row, Summary
 from jaxperturb.runs.jobs.attack import ATTACKERS
 from jaxperturb.runs.jobs.defend import defence_changed

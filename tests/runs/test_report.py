@@ -36,7 +36,9 @@ def browser():
     options.binary_location = program
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
     flags += " disable-component-update disable-sync disable-dev-shm-usage window-size=1300,900"
-    for flag in flags.split() + ["no-sandbox"] * (os.geteuid() == 0):
+    if os.geteuid() == 0:
+        flags += " no-sandbox"
+    for flag in flags.split():
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
@@ -82,13 +84,13 @@ def test_the_gallery_sorts_filters_and_turns_pages(browser, run):
     assert len(_texts(browser, ".card")) == 11 and _texts(browser, "#shown") == ["61–71 of 71"]
 
     _choose(browser, "class", NAMES[1])
-    own = [row for row in rows if row["label"] == 1]
-    assert [text.split()[0] for text in _texts(browser, ".caption")] == [NAMES[1]] * len(own)
+    of_class = [row for row in rows if row["label"] == 1]
+    assert [text.split()[0] for text in _texts(browser, ".caption")] == [NAMES[1]] * len(of_class)
     Select(browser.find_element(By.ID, "score")).select_by_visible_text("probability")
     _sort(browser, "Highest score first")
     browser.find_element(By.ID, "most").send_keys("0.9")
     scores = [float(text.split()[1]) for text in _texts(browser, ".score")]
-    within = [row["probability"] for row in own if row["probability"] <= 0.9]
+    within = [row["probability"] for row in of_class if row["probability"] <= 0.9]
     assert within and scores == pytest.approx(sorted(within, reverse=True), abs=1e-3)
     _choose(browser, "verdict", "unreadable")
     assert _texts(browser, "#shown") == ["No images"]
@@ -118,7 +120,7 @@ def test_an_open_image_has_neighbours_and_says_why_it_is_small(browser, run):
     browser.find_elements(By.CLASS_NAME, "card")[59].click()
     browser.switch_to.active_element.send_keys(Keys.ARROW_RIGHT)
     assert _texts(browser, "dialog h2") == [run.rows[60]["file"]]
-    assert "--figures asks for more" in _texts(browser, "dialog")[0]
+    assert 'Raise the setting "figures" for more' in _texts(browser, "dialog")[0]
     browser.find_element(By.ID, "earlier").click()
     assert _texts(browser, "dialog h2") == [run.rows[59]["file"]]
 

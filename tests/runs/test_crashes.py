@@ -99,7 +99,9 @@ def _attack(out, eps=0.2, **options):
 
 
 def _shown(folder):
-    return {name: own for name, own in results_in(folder).items() if name.parts[0][0] != "."}
+    return {
+        name: content for name, content in results_in(folder).items() if name.parts[0][0] != "."
+    }
 
 
 @pytest.mark.parametrize("is_kill", [True, False])

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,12 @@ from PIL import Image
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import jaxperturb as jp
+from jaxperturb.io import label_tables
 from jaxperturb.io.datasets import sample_over_classes
+from jaxperturb.runs import sources
+from jaxperturb.runs.jobs.attack import AttackJob
+from jaxperturb.runs.run_folder import Share
+from jaxperturb.runs.runner import Observer, Plan, run_job
 from tests.helpers import channels_first, linear_model
 
 SHAPE, COUNT = (6, 8, 3), 24
@@ -23,7 +29,7 @@ LINEAR = linear_model(SHAPE, 5)
 _MANY = np.random.default_rng(0).integers(0, 256, (200, *SHAPE), np.uint8)
 _PREDICTED = np.argmax(LINEAR(_MANY), 1)
 # Eight images that the model puts in each of the classes 1, 2 and 3, sorted by class.
-PIXELS = np.concatenate([_MANY[own == _PREDICTED][:8] for own in (1, 2, 3)])
+PIXELS = np.concatenate([_MANY[label == _PREDICTED][:8] for label in (1, 2, 3)])
 LABELS = np.repeat([1, 2, 3], 8)
 
 
@@ -33,7 +39,7 @@ def _files(tmp_path, monkeypatch):
     for index, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
         Path(f"in/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(f"in/{label}/p{index:02}.png")
-    Path("in/t.csv").write_text("".join(f"p{i:02}.png,{own}\n" for i, own in enumerate(LABELS)))
+    Path("in/t.csv").write_text("".join(f"p{i:02}.png,{n}\n" for i, n in enumerate(LABELS)))
 
 
 def _attack(inputs, out="run", **options):
@@ -73,7 +79,7 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_gives_the_images_with_their_labels(name):
     run = jp.run_files(jp.robustness, LINEAR, SOURCES[name](), "run", eps=0, attack="pgd", steps=1)
-    assert [(row["label"], row["prediction"]) for row in run.rows] == [(own, own) for own in LABELS]
+    assert [(row["label"], row["prediction"]) for row in run.rows] == [(n, n) for n in LABELS]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +94,45 @@ def test_a_table_of_files_loses_none_of_its_rows(text, message):
     Path("in/t.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         _attack("in/t.csv")
+
+
+def test_a_table_of_files_is_parsed_once(monkeypatch):
+    read_table = Mock(wraps=label_tables._read_table)
+    monkeypatch.setattr(label_tables, "_read_table", read_table)
+    assert [row["label"] for row in _attack("in/t.csv")] == LABELS.tolist()
+    assert read_table.call_count == 1
+
+
+def test_a_table_must_label_every_image_of_a_data_set():
+    Path("few.csv").write_text("id,label\n0,1\n8,2\n")
+    data = jp.Dataset(PIXELS, LABELS)
+    with pytest.raises(ValueError, match="no label for 22 image"):
+        _attack(data, labels="few.csv")
+    assert [row["label"] for row in _attack(data, labels="few.csv", limit=5)] == [1, 2]
+
+
+def test_only_an_npz_with_splits_is_shown_with_one():
+    assert _attack(_npz(x_train=PIXELS), "split")[0]["file"] == "set.npz/train/0"
+    assert _attack(_npz(x=PIXELS), "whole")[0]["file"] == "set.npz/0"
+
+
+def test_a_run_that_showed_an_npz_as_its_training_set_resumes(monkeypatch):
+    def run_host(rank):
+        source = sources.Source(_npz(x=PIXELS, y=LABELS))
+        inputs = source.inputs(LINEAR, sources.Selection(), lambda size: ())
+        job = AttackJob(LINEAR, "pgd", eps=0.3, steps=3)
+        plan = Plan(figures=0, save_every=12, share=Share(rank, 2))
+        return run_job(job, inputs, plan, Observer()).folder
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "has_splits", lambda path: True)
+        folder = run_host(0)
+    assert run_host(1) == folder
+    run = jp.load_run(folder)
+    assert (run[0]["file"], run[-1]["file"]) == ("set.npz/train/0", "set.npz/23")
+    options = {"labels": "set.npz", "eps": 0, "attack": "pgd", "steps": 1}
+    again = jp.run_files(jp.robustness, LINEAR, folder / "adversarial", "again", **options)
+    assert [row["label"] for row in again] == LABELS.tolist()
 
 
 def test_a_loaders_sampler_chooses_the_images():
@@ -112,7 +157,7 @@ def test_a_limit_is_a_seeded_sample_over_the_classes(name):
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=80), st.integers(1, 90), st.integers(0, 9))
-def test_a_sample_keeps_each_classes_share(labels, count, seed):
+def test_a_sample_keeps_each_class_in_proportion(labels, count, seed):
     chosen = list(sample_over_classes(labels, count, seed))
     assert chosen == sorted(set(chosen)) and len(chosen) == min(count, len(labels))
     taken = Counter(labels[row] for row in chosen)
@@ -123,7 +168,7 @@ def test_a_sample_keeps_each_classes_share(labels, count, seed):
 @pytest.mark.parametrize("shift", [1, -1])
 def test_shifted_labels_stop_the_run_which_says_how_to_read_them(shift):
     data = jp.Dataset(PIXELS, LABELS + shift)
-    with pytest.raises(ValueError, match=f"gets 0 of 24.*--label-offset {-shift} to read"):
+    with pytest.raises(ValueError, match=f"gets 0 of 24.*`label_offset={-shift}` to read"):
         _attack(data)
     assert not Path("run").exists()
     assert all(row["correct"] for row in _attack(data, label_offset=-shift).rows)

@@ -12,8 +12,8 @@ from PIL import Image
 
 import jaxperturb as jp
 from jaxperturb.io import images
-from jaxperturb.io.fingerprints import model_fingerprint
 from jaxperturb.runs import batches
+from jaxperturb.runs.fingerprints import model_fingerprint
 from jaxperturb.runs.journal import Journal
 from tests.helpers import assert_close, linear_model, random_array, results_in
 
@@ -67,6 +67,13 @@ def test_a_run_holds_what_the_method_gives_and_loads_back():
     assert len(list(Path("run/pictures").iterdir())) == 1
 
 
+def test_a_saved_run_is_a_sequence_of_rows_with_a_short_repr():
+    run = _run("run", share=(0, 2))
+    assert repr(run) == "SavedRun('run', attack pgd, 8 of 12 rows)"
+    assert (len(run), run[-1], run[1:3], list(run)) == (8, run.rows[7], run.rows[1:3], run.rows)
+    assert repr(_run("idle", share=(3, 4))) == "SavedRun('idle', not started)"
+
+
 def test_the_curve_of_many_batches_is_that_of_one_call():
     pixels = np.random.default_rng(0).random((COUNT, *SHAPE), np.float32)
     labels = (np.asarray(LINEAR(pixels)).argmax(1) + (np.arange(COUNT) < 2)) % 3
@@ -80,7 +87,7 @@ def test_the_curve_of_many_batches_is_that_of_one_call():
     assert run.summary["flip_rate"] == whole.flip_rate.tolist()
 
 
-def test_an_interrupted_run_keeps_its_rows_and_goes_on():
+def test_an_interrupted_run_keeps_its_rows_and_resumes():
     _run("whole")
     with pytest.raises(KeyboardInterrupt):
         _run("run", progress=_stop_after(4))
@@ -179,14 +186,14 @@ def test_a_folder_of_a_later_format_is_refused():
 def test_a_second_process_is_refused(share):
     errors = []
 
-    def rival():
+    def second_process():
         try:
             _run("run", share=share)
         except ValueError as error:
             errors.append(str(error))
 
     def progress(done, total):
-        thread = threading.Thread(target=rival)
+        thread = threading.Thread(target=second_process)
         thread.start()
         thread.join()
 
