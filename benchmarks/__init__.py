@@ -2,5 +2,5 @@
 
 import os
 
-# Both frameworks share the card.
+# JAX would otherwise take most of a GPU's memory, which PyTorch needs too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -6,7 +6,6 @@ import os
 import platform
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import jax
 import torch
@@ -18,6 +17,7 @@ from benchmarks.workload import Workload
 from jaxperturb.cli.options import fractions
 from jaxperturb.runtime.devices import default_device
 from jaxperturb.runtime.threads import usable_cores
+from jaxperturb.types import Json
 
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv3_small_100.lamb_in1k"]
 
@@ -52,17 +52,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(result: dict[str, Any]) -> None:
+def _print_result(result: dict[str, Json]) -> None:
+    """Print a line for ours and for each baseline."""
     print(f"\n{result['case']} on {result['model']}: {result['work']}")
-    for kind, label in {OURS: OURS, **result["baselines"]}.items():
-        figures = result["contenders"][label]
-        title = kind if kind == label else f"{kind} ({label})"
-        line = f"  {title:24}{figures['milliseconds_per_unit']:9.2f} ms"
-        line += f"{result['ratios'][kind]:7.2f}x" if kind != OURS else " " * 8
+    for role, contender in {OURS: OURS, **result["baselines"]}.items():
+        figures = result["contenders"][contender]
+        title = role if role == contender else f"{role} ({contender})"
+        ratio = "" if role == OURS else f"{result['ratios'][role]:.2f}x"
+        line = f"  {title:24}{figures['milliseconds_per_unit']:9.2f} ms{ratio:>8}"
         if "first_call_seconds" in figures:
             line += f"   first call {figures['first_call_seconds']:5.1f} s"
             line += f"   peak {figures['peak_megabytes']:5.0f} MB"
-        print(line, result["notes"].get(label, ""), flush=True)
+        print(line, result["notes"].get(contender, ""), flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -72,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
         os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda"}[arguments.device]
         jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     match_frameworks()
-    record: dict[str, Any] = {
+    record: dict[str, Json] = {
         "device": default_device().device_kind,
         "cores": usable_cores(),
         "python": platform.python_version(),
@@ -85,11 +86,11 @@ def main(argv: list[str] | None = None) -> None:
         workload = Workload(
             name,
             arguments.random_weights,
-            arguments.size,
-            arguments.images,
-            arguments.data,
-            arguments.count,
-            tuple(fractions("eps", arguments.eps)),
+            size=arguments.size,
+            image_source=arguments.images,
+            data_root=arguments.data,
+            count=arguments.count,
+            eps=tuple(fractions("eps", arguments.eps)),
         )
         for case in arguments.cases:
             torch.compiler.reset()
@@ -100,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
                 skip=arguments.skip,
                 first_calls=not arguments.no_first_calls,
             )
-            _report(result)
+            _print_result(result)
             record["results"].append(result)
             arguments.json.write_text(json.dumps(record, indent=2) + "\n")
 

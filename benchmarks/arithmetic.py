@@ -1,11 +1,10 @@
-"""How near a pass comes to what the machine can multiply, and where its time goes."""
+"""How near a pass comes to the machine's peak FLOP/s, and how much of it is matrix products."""
 
 import tempfile
 import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jax
 import torch
@@ -14,30 +13,37 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import Workload
 
-_PRODUCTS = ("ynn", "xnn", "dot", "convolution", "gemm", "cudnn")
-_CONTAINERS = ("while", "call", "cond")
+# How the names of XLA's kernels for matrix products and convolutions begin.
+_MATMUL_KERNELS = ("ynn", "xnn", "dot", "convolution", "gemm", "cudnn")
+# These operations contain others, whose time would be counted twice.
+_CONTROL_FLOW = ("while", "call", "cond")
 
 
 @cache
-def peak_rate(device: str) -> float:
-    """Operations a second in a large matrix product, by the faster framework."""
+def peak_flops(device: str) -> float:
+    """Return the operations per second in a large matrix product, by the faster framework."""
     side = 2048 if device == "cpu" else 8192
-    matrix = torch.rand(side, side, device=device)
-    array, product = jax.device_put(matrix.cpu().numpy()), jax.jit(jax.numpy.matmul)
+    tensor = torch.rand(side, side, device=device)
+    array = jax.device_put(tensor.cpu().numpy())
+    matmul = jax.jit(jax.numpy.matmul)
     calls = (
-        lambda: float((matrix @ matrix)[0, 0]),
-        lambda: product(array, array).block_until_ready(),
+        lambda: float((tensor @ tensor)[0, 0]),  # reading an entry waits for a GPU
+        lambda: matmul(array, array).block_until_ready(),
     )
-    times = []
-    for call in calls * 5:
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times)
+    seconds = []
+    for _ in range(5):
+        for call in calls:
+            started = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - started)
+    return 2 * side**3 / min(seconds)
 
 
 def operations(workload: Workload) -> int:
-    """In the direct products of one image's forward pass and input gradient."""
+    """Count the operations of one image's forward pass and input gradient.
+
+    Only matrix products and convolutions count, and those as if computed directly.
+    """
     image = workload.tensor(workload.images(1)).requires_grad_()
     # The counter does not know the CPU's fused attention.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -45,8 +51,8 @@ def operations(workload: Workload) -> int:
     return counter.get_total_flops()
 
 
-def share_in_products(call: Callable[[], Any]) -> float:
-    """Of the time in XLA's kernels, by JAX's profiler."""
+def fraction_in_matmuls(call: Callable[[], object]) -> float:
+    """Profile a call, and return the fraction of XLA's time in matrix products and convolutions."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +63,7 @@ def share_in_products(call: Callable[[], Any]) -> float:
     kernels = [
         (event.name, event.duration_ns)
         for event in events
-        if "hlo_op" in dict(event.stats) and not event.name.startswith(_CONTAINERS)
+        if "hlo_op" in dict(event.stats) and not event.name.startswith(_CONTROL_FLOW)
     ]
-    products = sum(length for name, length in kernels if name.startswith(_PRODUCTS))
-    return products / sum(length for _, length in kernels)
+    in_matmuls = sum(duration for name, duration in kernels if name.startswith(_MATMUL_KERNELS))
+    return in_matmuls / sum(duration for _, duration in kernels)

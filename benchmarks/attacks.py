@@ -3,93 +3,121 @@
 The peers take steps of 2.5·eps/steps. Every result is judged by the PyTorch module.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 import jaxperturb as jp
-from benchmarks.case import OURS, Case, require_close, torch_contenders
+from benchmarks.case import (
+    OURS,
+    Call,
+    Case,
+    Contender,
+    Output,
+    after_conversion,
+    require_close,
+    torch_contenders,
+)
 from benchmarks.workload import Workload
+from jaxperturb.types import AnyArray
 from torch_bridge import reference
 
-# Runs differ by their random starts. Ours may leave this much more of the images standing.
-CHANCE = 0.005
+# Runs differ by their random starts, so ours may leave a robust accuracy this much above the best.
+ACCURACY_MARGIN = 0.005
+# The length of all of a peer's steps together, in units of eps.
+PATH_LENGTH = 2.5
+DEFAULT_STEPS = 40
 
 
 class _Problem:
+    """The images to attack, in both frameworks' forms, and the peers' contenders for them.
+
+    A contender's output is a batch of adversarial images for each eps, or a `jp.Robustness`.
+    """
+
     def __init__(self, workload: Workload, count: int, eps: Sequence[float]) -> None:
-        self.workload, self.module = workload, workload.module.eval()
-        self.eps, self.steps = list(workload.eps or eps), workload.steps or 40
+        self.workload = workload
+        self.module = workload.module.eval()
+        self.eps = list(workload.eps or eps)
+        self.steps = workload.steps or DEFAULT_STEPS
         self.images = workload.images(workload.count or count)
         self.pixels = workload.tensor(self.images)
         self.labels = self.module(self.pixels).argmax(1)
         self.classes = self.labels.cpu().numpy()
 
-    def foolbox(self) -> Callable[[], Any]:
+    def step_size(self, eps: float) -> float:
+        return PATH_LENGTH * eps / self.steps
+
+    def foolbox(self) -> Call:
         import foolbox
 
         model = foolbox.PyTorchModel(self.module, (0, 1), self.workload.device)
-        attack = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / self.steps, steps=self.steps)
+        attack = foolbox.attacks.LinfPGD(rel_stepsize=PATH_LENGTH / self.steps, steps=self.steps)
         return lambda: attack(model, self.pixels, self.labels, epsilons=self.eps)[1]
 
-    def torchattacks(self) -> Callable[[], Any]:
+    def torchattacks(self) -> Call:
         from torchattacks import PGD
 
-        attacks = [PGD(self.module, eps, 2.5 * eps / self.steps, self.steps) for eps in self.eps]
+        attacks = [PGD(self.module, eps, self.step_size(eps), self.steps) for eps in self.eps]
         return lambda: [attack(self.pixels, self.labels) for attack in attacks]
 
-    def autoattack(self) -> Callable[[], Any]:
+    def autoattack(self) -> Call:
         from pyautoattack import AutoAttack
 
-        def run(eps: float) -> torch.Tensor:
+        def run(eps: float) -> Tensor:
             attack = AutoAttack(self.module, eps=eps, seed=0, device=self.workload.device)
             attack.attacks_to_run = ["apgd-ce", "apgd-t"]
             return attack.run_standard_evaluation(self.pixels, self.labels)[0]
 
         return lambda: [run(eps) for eps in self.eps]
 
-    def survivors(self, found: Any) -> list[float]:
-        """The share that is still right at each eps, after checking the distances."""
-        if isinstance(found, jp.Robustness):
-            adversarial = np.asarray(found.adversarial)
-            found = [
-                np.where(f[:, None, None, None], adversarial, self.images) for f in found.flipped
+    def robust_accuracies(self, output: Output) -> list[float]:
+        """Return the fraction of images that is still right at each eps, and check distances."""
+        batches = output
+        if isinstance(output, jp.Robustness):
+            adversarial = np.asarray(output.adversarial)
+            batches = [
+                np.where(flipped[:, None, None, None], adversarial, self.images)
+                for flipped in output.flipped
             ]
-        shares = []
-        for eps, examples in zip(self.eps, found, strict=True):
-            pixels = (
-                examples
-                if torch.is_tensor(examples)
-                else self.workload.tensor(np.asarray(examples))
-            )
+        accuracies = []
+        for eps, batch in zip(self.eps, batches, strict=True):
+            pixels = batch if torch.is_tensor(batch) else self.workload.tensor(np.asarray(batch))
             if not (pixels - self.pixels).abs().max() <= eps + 1e-6:
                 raise AssertionError(f"An example is further than {eps:g} away; not timing it.")
-            shares.append(float((self.module(pixels).argmax(1) == self.labels).float().mean()))
-        return shares
+            accuracies.append(float((self.module(pixels).argmax(1) == self.labels).float().mean()))
+        return accuracies
 
-    def case(self, what: str, contenders: dict[str, Any], *, at_least_as_strong: bool) -> Case:
-        def check(results: dict[str, Any]) -> dict[str, str]:
-            shares = {label: self.survivors(found) for label, found in results.items()}
-            best = np.min(list(shares.values()), 0)
-            if at_least_as_strong and (shares[OURS] > best + CHANCE).any():
+    def case(
+        self, title: str, contenders: Mapping[str, Contender], *, at_least_as_strong: bool
+    ) -> Case:
+        """Make the Case. With `at_least_as_strong`, its check fails if a peer fools more images."""
+
+        def check(outputs: dict[str, Output]) -> dict[str, str]:
+            accuracies = {name: self.robust_accuracies(output) for name, output in outputs.items()}
+            lowest = np.min(list(accuracies.values()), 0)
+            if at_least_as_strong and (accuracies[OURS] > lowest + ACCURACY_MARGIN).any():
                 raise AssertionError(
-                    f"Our attack is weaker, with survivors {shares}; not timing it."
+                    f"Our attack is weaker, with survivors {accuracies}; not timing it."
                 )
-            return {k: "survive: " + " ".join(f"{s:.1%}" for s in v) for k, v in shares.items()}
+            return {
+                name: "survive: " + " ".join(f"{accuracy:.1%}" for accuracy in curve)
+                for name, curve in accuracies.items()
+            }
 
         radii = ", ".join(f"{eps:.3g}" for eps in self.eps)
-        return Case(
-            f"{what}, {len(self.images)} images, eps {radii}", len(self.images), contenders, check
-        )
+        count = len(self.images)
+        return Case(f"{title}, {count} images, eps {radii}", count, contenders, check)
 
 
 def pgd(workload: Workload, *, early_exit: bool) -> Case:
-    """With early exit ours has its defaults. Without, everyone does the same work."""
+    """PGD. With `early_exit`, ours has its defaults. Without it, all do the same work."""
     problem = _Problem(workload, 16, [1 / 255])
 
-    def ours() -> list[Any]:
+    def ours() -> list[AnyArray]:
         return [
             jp.pgd(
                 workload.model,
@@ -97,85 +125,104 @@ def pgd(workload: Workload, *, early_exit: bool) -> Case:
                 problem.classes,
                 eps=eps,
                 steps=problem.steps,
-                step_size=None if early_exit else 2.5 * eps / problem.steps,
+                step_size=None if early_exit else problem.step_size(eps),
                 early_exit=early_exit,
             ).adversarial
             for eps in problem.eps
         ]
 
-    def theirs(module: Any) -> list[Any]:
-        arguments = module, problem.pixels, problem.labels
+    def theirs(module: nn.Module) -> list[Tensor]:
         return [
             reference.pgd(
-                *arguments, eps=eps, steps=problem.steps, step_size=2.5 * eps / problem.steps
+                module,
+                problem.pixels,
+                problem.labels,
+                eps=eps,
+                steps=problem.steps,
+                step_size=problem.step_size(eps),
             ).adversarial
             for eps in problem.eps
         ]
 
     contenders = {
-        OURS: lambda: workload.model and ours,
+        OURS: after_conversion(workload, ours),
         "foolbox": problem.foolbox,
         "torchattacks": problem.torchattacks,
-        **({} if early_exit else torch_contenders(workload, theirs)),
     }
+    if not early_exit:
+        contenders |= torch_contenders(workload, theirs)
     return problem.case(f"PGD-{problem.steps}", contenders, at_least_as_strong=early_exit)
 
 
 def apgd(workload: Workload) -> Case:
-    """Every step runs. With no reference, torchattacks' APGD drives each form of the module."""
+    """APGD, for all its steps. On each form of the module, the baseline is torchattacks' APGD."""
     problem = _Problem(workload, 8, [1 / 255])
-    (eps,), steps = problem.eps, problem.steps
+    (eps,) = problem.eps
+    steps = problem.steps
 
-    def ours() -> list[Any]:
-        arguments = workload.model, problem.images, problem.classes
-        return [jp.apgd(*arguments, eps=eps, steps=steps, early_exit=False).adversarial]
+    def ours() -> list[AnyArray]:
+        attack = jp.apgd(
+            workload.model, problem.images, problem.classes, eps=eps, steps=steps, early_exit=False
+        )
+        return [attack.adversarial]
 
-    def theirs(module: Any) -> list[Any]:
+    def theirs(module: nn.Module) -> list[Tensor]:
         from torchattacks import APGD
 
         return [APGD(module, eps=eps, steps=steps)(problem.pixels, problem.labels)]
 
-    contenders = {OURS: lambda: workload.model and ours, **torch_contenders(workload, theirs)}
+    contenders = {OURS: after_conversion(workload, ours), **torch_contenders(workload, theirs)}
     return problem.case(f"APGD-{steps}", contenders, at_least_as_strong=True)
 
 
 def fool(workload: Workload) -> Case:
-    """Every step runs, toward the class after the predicted one."""
+    """Fooling, for all its steps, toward the class after the predicted one."""
     problem = _Problem(workload, 8, [1 / 255])
-    (eps,), pixels = problem.eps, problem.pixels
+    (eps,) = problem.eps
+    pixels = problem.pixels
     targets = (problem.labels + 1) % workload.model.class_count()
-    options: dict[str, Any] = {"eps": eps, "steps": problem.steps, "lr": eps / 4}
-    options |= {"goal": "log", "projected": True}
+    settings: dict[str, Any] = {
+        "eps": eps,
+        "steps": problem.steps,
+        "lr": eps / 4,
+        "goal": "log",
+        "projected": True,
+    }
 
-    def ours() -> Any:
-        arguments = workload.model, problem.images, targets.cpu().numpy()
-        found = jp.fool(*arguments, early_exit=False, **options)
-        return workload.tensor(np.asarray(found.adversarial))
+    def ours() -> Tensor:
+        classes = targets.cpu().numpy()
+        attack = jp.fool(workload.model, problem.images, classes, early_exit=False, **settings)
+        return workload.tensor(np.asarray(attack.adversarial))
 
-    def theirs(module: Any) -> torch.Tensor:
+    def theirs(module: nn.Module) -> Tensor:
         start = torch.zeros_like(pixels)
-        return reference.fool(module, pixels, targets, start=start, **options).adversarial
+        return reference.fool(module, pixels, targets, start=start, **settings).adversarial
 
-    def check(results: dict[str, Any]) -> None:
-        before, own = problem.module(pixels), targets[:, None]
-        gains = {k: (problem.module(x) - before).gather(1, own).cpu() for k, x in results.items()}
-        for label, gain in gains.items():
-            require_close(f"{label}'s gain in the target's logit", gain, gains["plain"], 0.1)
+    def check(outputs: dict[str, Tensor]) -> None:
+        clean_logits = problem.module(pixels)
+        gains = {
+            name: (problem.module(adversarial) - clean_logits).gather(1, targets[:, None]).cpu()
+            for name, adversarial in outputs.items()
+        }
+        for name, gain in gains.items():
+            require_close(f"{name}'s gain in the target's logit", gain, gains["plain"], 0.1)
 
-    contenders: dict[str, Any] = {OURS: lambda: ours, **torch_contenders(workload, theirs)}
+    contenders = {OURS: after_conversion(workload, ours), **torch_contenders(workload, theirs)}
     return Case(f"{len(pixels)} images × {problem.steps} steps", len(pixels), contenders, check)
 
 
 def curve(workload: Workload, *, attack: str) -> Case:
+    """Robust accuracy at several radii, by the `attack` "pgd" or "auto"."""
     problem = _Problem(workload, 1000, [0.05, 0.1, 0.2, 0.3])
 
     def ours() -> jp.Robustness:
-        arguments = workload.model, problem.images, problem.classes
-        return jp.robustness(*arguments, eps=problem.eps, attack=attack)
+        return jp.robustness(
+            workload.model, problem.images, problem.classes, eps=problem.eps, attack=attack
+        )
 
-    peers = {"foolbox": problem.foolbox, "torchattacks": problem.torchattacks}
-    contenders = {
-        OURS: lambda: workload.model and ours,
-        **(peers if attack == "pgd" else {"autoattack": problem.autoattack}),
-    }
+    contenders = {OURS: after_conversion(workload, ours)}
+    if attack == "pgd":
+        contenders |= {"foolbox": problem.foolbox, "torchattacks": problem.torchattacks}
+    else:
+        contenders["autoattack"] = problem.autoattack
     return problem.case(f"a curve by {attack}", contenders, at_least_as_strong=True)

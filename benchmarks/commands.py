@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jaxperturb as jp
 import torch_bridge as tb
@@ -13,8 +12,9 @@ from benchmarks.measure import timed
 from benchmarks.tables import print_table
 from jaxperturb.io.inputs import find_inputs
 
-TARGET = 859
-METHODS: dict[str, Callable[..., Any]] = {
+TARGET = 859  # ImageNet's toaster
+# Each command's arguments, and the call that does the same work.
+METHODS: dict[str, Callable[..., object]] = {
     "explain --method grad-cam": jp.grad_cam,
     "explain --method meaningful": jp.meaningful_perturbation,
     "explain --method pixel-mask": jp.pixel_mask,
@@ -32,19 +32,23 @@ def main() -> None:
     parser.add_argument("--model", default="resnet18.a1_in1k")
     parser.add_argument("--counts", nargs="+", type=int, default=[1, 16])
     options = parser.parse_args()
-    model, files = tb.load(options.model), [item.path for item in find_inputs([options.images])[0]]
+    model = tb.load(options.model)
+    files = [item.path for item in find_inputs([options.images])[0]]
     rows = []
     for command, method in METHODS.items():
         row = [f"`{command}`"]
-        for chosen in (files[:count] for count in options.counts):
+        for count in options.counts:
+            chosen = files[:count]
             call = partial(method, model, jp.load_images(chosen, model))
             call()  # compiles
             seconds, _ = timed(call)
             first, again = first_and_again(*command.split(), *chosen, "--model", options.model)
             row += [f"{seconds:.2f}", f"{first:.1f}", f"{again:.1f}"]
         rows.append(row)
-    titles = [(f"{count}: call", "first", "again") for count in options.counts]
-    print_table(["Command", *(title for three in titles for title in three)], rows)
+    header = ["Command"]
+    for count in options.counts:
+        header += [f"{count}: call", "first", "again"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

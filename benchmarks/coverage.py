@@ -34,6 +34,7 @@ TIMM = [
     "swin_tiny_patch4_window7_224",
     "tf_efficientnet_b0",
 ]
+MODELS_PER_PROCESS = 5
 COLUMNS = (
     "model",
     "input",
@@ -46,6 +47,7 @@ COLUMNS = (
 
 
 def _row(name: str) -> list[str]:
+    """Convert and compare one model, and return its cells of the table."""
     torch.manual_seed(0)
     shape = None
     if name.startswith("torchvision:"):
@@ -55,9 +57,9 @@ def _row(name: str) -> list[str]:
     module = source.module.requires_grad_(False)
     parity = tb.compare(module, source.classifier())
     figures = (
-        max(parity[f"{form}logits"].error for form in ("", "frozen ")),
+        max(parity["logits"].error, parity["frozen logits"].error),
         max(check.error for check in parity.layers),
-        max(parity[f"{form}input gradient"].error for form in ("", "frozen ")),
+        max(parity["input gradient"].error, parity["frozen input gradient"].error),
         parity.spread,
     )
     result = "ok" if parity else f"MISMATCH at {parity.first_departure}"
@@ -70,31 +72,34 @@ def _rows(names: list[str]) -> list[list[str]]:
         try:
             rows.append(_row(name))
         except Exception as error:
-            rows.append([name, *[""] * (len(COLUMNS) - 2), repr(error)])
+            blanks = ["" for _ in COLUMNS[1:-1]]
+            rows.append([name, *blanks, repr(error)])
         gc.collect()
     return rows
 
 
 def _rows_in_fresh_process(names: list[str]) -> list[list[str]]:
-    """A fresh process gives back the memory of the compiled programs."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_rows, names).result()
+    """Run `_rows` in a process of its own, whose end frees the memory of the compiled programs."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
+        return executor.submit(_rows, names).result()
 
 
 def main() -> None:
-    every = [f"torchvision:{name}" for name in torchvision.models.list_models(torchvision.models)]
+    classifiers = torchvision.models.list_models(torchvision.models)
+    all_models = TIMM + [f"torchvision:{name}" for name in classifiers]
     parser = argparse.ArgumentParser("python -m benchmarks.coverage", description=__doc__)
-    parser.add_argument("--models", nargs="+", default=TIMM + every)
+    parser.add_argument("--models", nargs="+", default=all_models)
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|", flush=True)
-    groups = [arguments.models[first : first + 5] for first in range(0, len(arguments.models), 5)]
+    starts = range(0, len(arguments.models), MODELS_PER_PROCESS)
+    groups = [arguments.models[start : start + MODELS_PER_PROCESS] for start in starts]
     failed = False
     for rows in map_in_order(_rows_in_fresh_process, groups, arguments.jobs):
         for row in rows:
             failed |= row[-1] != "ok"
             print("| " + " | ".join(row) + " |", flush=True)
-    raise SystemExit(failed)
+    raise SystemExit(1 if failed else 0)
 
 
 if __name__ == "__main__":

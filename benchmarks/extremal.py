@@ -1,13 +1,13 @@
 """Extremal perturbations beside TorchRay, for the same steps at its default settings."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
+from torch import Tensor
 
 import jaxperturb as jp
-from benchmarks.case import OURS, Case
+from benchmarks.case import OURS, Call, Case, Output
 from benchmarks.workload import Workload
+
+LEAST_CORRELATION = 0.9
 
 
 def extremal(workload: Workload, count: int, areas: list[float], steps: int) -> Case:
@@ -15,28 +15,31 @@ def extremal(workload: Workload, count: int, areas: list[float], steps: int) -> 
     pixels = workload.tensor(images)
     targets = workload.module(pixels).argmax(1).tolist()
 
-    def ours() -> Any:
-        options: dict[str, Any] = {"preset": "published", "area": areas, "steps": steps}
-        return jp.extremal_perturbation(workload.model, images, targets, **options).mask
+    def ours() -> Output:
+        return jp.extremal_perturbation(
+            workload.model, images, targets, preset="published", area=areas, steps=steps
+        ).mask
 
-    def build_peer() -> Callable[[], Any]:
+    def set_up_torchray() -> Call:
         from torchray.attribution.extremal_perturbation import extremal_perturbation
 
-        def masks(image: Any, target: int) -> Any:
-            found = extremal_perturbation(
+        def explain(image: Tensor, target: int) -> Tensor:
+            masks, _ = extremal_perturbation(
                 workload.module, image[None], target, areas, max_iter=steps
             )
-            return found[0][:, 0].cpu()
+            return masks[:, 0].cpu()
 
-        return lambda: np.stack(list(map(masks, pixels, targets)))  # it takes one image at a time
+        return lambda: np.stack(list(map(explain, pixels, targets)))  # it takes one image at a time
 
-    def check(masks: dict[str, Any]) -> dict[str, Any]:
-        found = np.asarray(masks[OURS]).ravel()
-        agreement = {name: np.corrcoef(found, np.ravel(m))[0, 1] for name, m in masks.items()}
-        if not min(agreement.values()) > 0.9:
-            raise AssertionError(f"The masks correlate by only {agreement}; not timing it.")
-        return {name: f"correlation {value:.3f}" for name, value in agreement.items()}
+    def check(outputs: dict[str, Output]) -> dict[str, str]:
+        our_masks = np.asarray(outputs[OURS]).ravel()
+        correlations = {
+            name: np.corrcoef(our_masks, np.ravel(masks))[0, 1] for name, masks in outputs.items()
+        }
+        if not min(correlations.values()) > LEAST_CORRELATION:
+            raise AssertionError(f"The masks correlate by only {correlations}; not timing it.")
+        return {name: f"correlation {value:.3f}" for name, value in correlations.items()}
 
     work = f"{len(images)} image(s) × {len(areas)} area(s) × {steps} steps"
-    contenders = {OURS: lambda: ours, "torchray": build_peer}
+    contenders = {OURS: lambda: ours, "torchray": set_up_torchray}
     return Case(work, len(images) * len(areas) * steps, contenders, check)

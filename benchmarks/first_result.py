@@ -16,7 +16,8 @@ PROGRAM = sys.executable, "-m", "jaxperturb"
 COMMANDS = {"grad-cam": "explain", "pgd": "attack"}
 
 
-def seconds(*command: object, cache: Path | None = None) -> float:
+def time_command(*command: object, cache: Path | None = None) -> float:
+    """Run a command, and return its seconds. `cache` is jaxperturb's, which is off by default."""
     variables = os.environ | {"JAXPERTURB_CACHE": str(cache or "off")}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     started = time.perf_counter()
@@ -25,20 +26,23 @@ def seconds(*command: object, cache: Path | None = None) -> float:
 
 
 def first_and_again(*arguments: object) -> list[float]:
-    """Our command's seconds with an empty cache, and again into a new run folder."""
+    """Time a command of ours with an empty cache, and then again into a new run folder."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         return [
-            seconds(*PROGRAM, *arguments, "--out", folder / out, cache=folder / "cache")
+            time_command(*PROGRAM, *arguments, "--out", folder / out, cache=folder / "cache")
             for out in ("first", "again")
         ]
 
 
 def one_round(method: str, model: str) -> list[float]:
-    """PyTorch's seconds, and then ours."""
-    script, photograph = Path(__file__).with_name("pytorch_script.py"), sample_photograph()
+    """Return the seconds of the PyTorch script, of our first run and of our repeated run."""
+    script = Path(__file__).with_name("pytorch_script.py")
+    photograph = sample_photograph()
     with tempfile.TemporaryDirectory() as name:
-        theirs = seconds(sys.executable, "-P", script, method, model, photograph, f"{name}/out.png")
+        theirs = time_command(
+            sys.executable, "-P", script, method, model, photograph, f"{name}/out.png"
+        )
     ours = first_and_again(COMMANDS[method], photograph, "--method", method, "--model", model)
     return [theirs, *ours]
 
@@ -47,15 +51,16 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.first_result", description=__doc__)
     parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k"], help="timm's CNNs")
     parser.add_argument("--repeats", type=int, default=3)
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for model in options.models:
         for method in COMMANDS:
             rounds = [one_round(method, model) for _ in range(options.repeats)]
             theirs, *ours = map(median, zip(*rounds, strict=True))
-            shares = (f"{own:.1f} s ({own / theirs:.2f})" for own in ours)
-            rows.append([model, method, f"{theirs:.1f} s", *shares])
+            cells = [f"{seconds:.1f} s ({seconds / theirs:.2f})" for seconds in ours]
+            rows.append([model, method, f"{theirs:.1f} s", *cells])
     print_table(["Model", "Method", "PyTorch", "First", "Repeated"], rows)
-    print(f"--help: {median(seconds(*PROGRAM, '--help') for _ in range(5)):.2f} s")
+    print(f"--help: {median(time_command(*PROGRAM, '--help') for _ in range(5)):.2f} s")
 
 
 if __name__ == "__main__":

@@ -3,56 +3,66 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 import jaxperturb as jp
-from benchmarks.case import OURS, Case, require_close
-from benchmarks.tuning import VARIANTS
+from benchmarks.case import OURS, Call, Case, Contender, Output, require_close
+from benchmarks.tuning import VARIANTS, Tuner
 from benchmarks.workload import Workload
 from torch_bridge import reference
+from torch_bridge.reference.grad_cam import CamLayer
 from torch_bridge.validation.cam_layer import default_cam_layer
 
 
-def _layer_options(workload: Workload, module: Any) -> dict[str, Any]:
-    """Tuning wraps the network, so the layer is found by the end of its name."""
+def _find_layer(workload: Workload, module: nn.Module) -> CamLayer:
+    """Find our default layer in `module` by the end of its name, since tuning wraps the network."""
     name, call, to_map = default_cam_layer(workload.model)
     paths = [path for path, _ in module.named_modules() if path.endswith(f".{name}")]
-    return {"layer": module.get_submodule(min(paths, key=len)), "call": call, "to_map": to_map}
+    return CamLayer(layer=module.get_submodule(min(paths, key=len)), call=call, to_map=to_map)
 
 
-def reference_contenders(workload: Workload, function: Callable, images: Any) -> dict[str, Any]:
-    """A reference that hooks Grad-CAM's layer, on each form of the module that keeps hooks."""
+def reference_contenders(
+    workload: Workload, function: Callable[..., Tensor | np.ndarray], images: np.ndarray
+) -> dict[str, Contender]:
+    """Return contenders for a reference that hooks Grad-CAM's layer.
+
+    There is one for each form of the module but the compiled one, which does not keep hooks.
+    """
     pixels = workload.tensor(images)
 
-    def build(tune: Callable) -> Callable[[], Any]:
+    def set_up(tune: Tuner) -> Call:
         module = tune(workload.module, pixels[:1])
-        options = _layer_options(workload, module)
-        return lambda: torch.as_tensor(function(module, pixels, **options)).cpu()
+        where = _find_layer(workload, module)
+        return lambda: torch.as_tensor(function(module, pixels, **where)).cpu()
 
-    return {name: partial(build, tune) for name, tune in VARIANTS.items() if name != "compiled"}
+    return {name: partial(set_up, tune) for name, tune in VARIANTS.items() if name != "compiled"}
 
 
 def grad_cam(workload: Workload, count: int) -> Case:
     images = workload.images(count)
     pixels = workload.tensor(images)
 
-    def build_peer() -> Callable[[], Any]:
+    def ours() -> Output:
+        return jp.grad_cam(workload.model, images).saliency
+
+    def set_up_peer() -> Call:
         from pytorch_grad_cam import GradCAM
 
         module = copy.deepcopy(workload.module).requires_grad_()  # it fails on frozen weights
-        options = _layer_options(workload, module)
-        explainer = GradCAM(module, [options["layer"]], reshape_transform=options["to_map"])
+        where = _find_layer(workload, module)
+        explainer = GradCAM(module, [where["layer"]], reshape_transform=where["to_map"])
         return lambda: explainer(pixels, None)
 
-    def check(maps: dict[str, Any]) -> None:
-        for label, saliency in maps.items():
-            require_close(f"{label}'s map", saliency, maps[OURS], 1e-2)
+    def check(maps: dict[str, Output]) -> None:
+        for name, saliency in maps.items():
+            require_close(f"{name}'s map", saliency, maps[OURS], 1e-2)
 
     contenders = {
-        OURS: lambda: lambda: jp.grad_cam(workload.model, images).saliency,
+        OURS: lambda: ours,
         **reference_contenders(workload, reference.grad_cam, images),
-        "pytorch-grad-cam": build_peer,
+        "pytorch-grad-cam": set_up_peer,
     }
     return Case(f"{count} image(s)", count, contenders, check)

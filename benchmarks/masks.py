@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import jaxperturb as jp
-from benchmarks.case import OURS, Case, require_close, torch_contenders
+from benchmarks.case import OURS, Case, Output, after_conversion, require_close, torch_contenders
 from benchmarks.workload import Workload
 from torch_bridge import reference
 from torch_bridge.validation.explanations import replay_mask_method
@@ -15,50 +15,52 @@ from torch_bridge.validation.explanations import replay_mask_method
 
 def _mask_case(
     workload: Workload,
-    method: Any,
-    ours: Callable,
-    theirs: Callable,
+    method: jp.PixelMask | jp.MeaningfulPerturbation,
+    explain: Callable[..., jp.Explanation],
+    explain_in_torch: Callable[..., reference.MaskResult],
     count: int,
     samples: int,
     steps: int,
 ) -> Case:
-    images, steps = workload.images(count), workload.steps or steps
+    """Time `explain` beside `explain_in_torch`. The check takes one step of `method`."""
+    steps = workload.steps or steps
+    images = workload.images(count)
     pixels = workload.tensor(images)
     targets = workload.module(pixels).argmax(1)
     settings = {"steps": steps, "noise_samples": samples}
 
-    def build_ours() -> Callable[[], Any]:
-        model = workload.model
-        return lambda: ours(model, images, preset="published", **settings).history
+    def ours() -> Output:
+        return explain(workload.model, images, preset="published", **settings).history
 
-    def run_theirs(module: Any) -> Any:
-        history = theirs(module, pixels, targets, **settings).history
-        return {name: terms.cpu() for name, terms in history.items()}
+    def theirs(module: nn.Module) -> dict[str, Tensor]:
+        history = explain_in_torch(module, pixels, targets, **settings).history
+        return {name: values.cpu() for name, values in history.items()}
 
-    def check(histories: dict[str, Any]) -> None:
-        """One step on equal noise is compared closely; the timed runs each draw their own."""
-        found, expected = replay_mask_method(
+    def check(histories: dict[str, Output]) -> None:
+        # The timed runs each draw their own noise, so a separate step is compared on equal noise.
+        actual, expected = replay_mask_method(
             method, workload.model.frozen(), workload.module, images[:1], steps=1, samples=2
         )
-        require_close("The loss", found["loss"], expected["loss"], 1e-2)
-        require_close("The gradient", found["gradient"], expected["gradient"], 1e-1)
+        require_close("The loss", actual["loss"], expected["loss"], 1e-2)
+        require_close("The gradient", actual["gradient"], expected["gradient"], 1e-1)
         if isinstance(method, jp.PixelMask):  # its first step sees no noise
+            plain = histories["plain"]["probability"][:, 0]
             for name, history in histories.items():
-                first, plain = history["probability"][:, 0], histories["plain"]["probability"][:, 0]
-                require_close(f"{name}'s first step", first, plain, 1e-2)
+                require_close(f"{name}'s first step", history["probability"][:, 0], plain, 1e-2)
 
     work = f"{count} image(s) × {samples} sample(s) × {steps} steps"
-    contenders = {OURS: build_ours, **torch_contenders(workload, run_theirs)}
+    contenders = {OURS: after_conversion(workload, ours), **torch_contenders(workload, theirs)}
     return Case(work, count * samples * steps, contenders, check)
 
 
 def pixel_mask(workload: Workload, count: int, samples: int, steps: int) -> Case:
-    functions = jp.PixelMask(), jp.pixel_mask, reference.pixel_mask
-    return _mask_case(workload, *functions, count, samples, steps)
+    return _mask_case(
+        workload, jp.PixelMask(), jp.pixel_mask, reference.pixel_mask, count, samples, steps
+    )
 
 
 def meaningful(workload: Workload, count: int, samples: int, steps: int) -> Case:
     std = torch.tensor(workload.source.std, device=workload.device).view(1, -1, 1, 1)
-    theirs = partial(reference.meaningful_perturbation, std=std)
-    functions = jp.MeaningfulPerturbation(), jp.meaningful_perturbation, theirs
-    return _mask_case(workload, *functions, count, samples, steps)
+    method = jp.MeaningfulPerturbation()
+    in_torch = partial(reference.meaningful_perturbation, std=std)
+    return _mask_case(workload, method, jp.meaningful_perturbation, in_torch, count, samples, steps)

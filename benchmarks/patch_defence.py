@@ -7,8 +7,9 @@ the second half. The attack on the defence is slow, and runs on the first model 
 import argparse
 import io
 import json
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import cv2
 import jax
@@ -18,106 +19,136 @@ from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.patch_set import ADAPTIVE, RECIPES, Recipe, trained
+from benchmarks.patch_set import ADAPTIVE, RECIPES, PatchRecipe, trained
 from benchmarks.photographs import Photographs, halves
 from jaxperturb.defend.boxes import inside
 from jaxperturb.io.images import to_picture
+from jaxperturb.types import AnyArray, Json
 from jaxperturb.viz.plots import render
 
 # This many more trials have the patch against an edge or in a corner.
 AT_THE_BORDER = 32
+# The side of a default patch on 224 × 224 images.
+DEFAULT_SIDE = 66
+# The checks with JPEG files and with harmless images use this many photographs.
+SUBSET = 50
 
 
 def overlap(boxes: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Intersection over union."""
+    """Return the intersection over union of each pair of (N, 4) boxes."""
 
-    def area(first: np.ndarray, end: np.ndarray) -> np.ndarray:
-        return (end - first).clip(0).prod(1)
+    def area(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        return (end - start).clip(0).prod(1)
 
-    shared = area(np.maximum(boxes, true)[:, :2], np.minimum(boxes, true)[:, 2:])
-    return shared / (area(*np.split(boxes, 2, 1)) + area(*np.split(true, 2, 1)) - shared)
+    intersection = area(np.maximum(boxes, true)[:, :2], np.minimum(boxes, true)[:, 2:])
+    union = area(boxes[:, :2], boxes[:, 2:]) + area(true[:, :2], true[:, 2:]) - intersection
+    return intersection / union
 
 
 def _border_corners(size: tuple[int, ...], side: int) -> np.ndarray:
-    """The four corners and a random place on each of the four edges, in turn."""
-    shares = [(a, b) for a in (0, np.nan, 1) for b in (0, np.nan, 1) if not np.isnan([a, b]).all()]
-    places = np.resize(shares, (AT_THE_BORDER, 2))
+    """Place patches in the four corners and at random along the four edges, in turn."""
+    # A place is a fraction of the free room down and across. NaN stands for a random fraction.
+    at_border = [pair for pair in product((0, np.nan, 1), repeat=2) if not np.isnan(pair).all()]
+    places = np.resize(at_border, (AT_THE_BORDER, 2))
     places = np.where(np.isnan(places), np.random.default_rng(0).random(places.shape), places)
     return (places * np.subtract(size, side)).astype(int)
 
 
 def as_jpeg(images: np.ndarray, quality: int) -> np.ndarray:
+    """Return the uint8 images that are read back after saving these as JPEG files."""
+
     def saved(image: np.ndarray) -> np.ndarray:
-        to_picture(image).save(file := io.BytesIO(), "JPEG", quality=quality)
+        file = io.BytesIO()
+        to_picture(image).save(file, "JPEG", quality=quality)
         return np.asarray(Image.open(file))
 
     return np.stack([saved(image) for image in images])
 
 
 def _telea(images: np.ndarray, holes: np.ndarray) -> np.ndarray:
+    """Fill the holes with OpenCV's inpainting by Telea's method."""
     pairs = zip(np.rint(images * 255).astype(np.uint8), holes.astype(np.uint8), strict=True)
     return np.stack([cv2.inpaint(image, hole, 3, cv2.INPAINT_TELEA) for image, hole in pairs])
 
 
-def measure_patch(model: jp.Classifier, recipe: Recipe, patch: jp.Patch, test: Photographs) -> Any:
-    """Boxes and scores are those of the trials in which the patch works. A miss has an IoU of 0."""
-    count, size = len(test.labels), test.images.shape[1:3]
-    options: dict[str, Any] = {"max_angle": recipe.max_angle, "key": recipe.target}
-    corners = _border_corners(size, recipe.size)
-    anywhere = jp.try_patch(model, test.images, patch, **options)
-    border = jp.try_patch(model, test.images[-AT_THE_BORDER:], patch, corners=corners, **options)
-    trial = jax.tree.map(lambda *parts: np.concatenate(parts), anywhere, border)
-    labels, won = np.concatenate([test.labels, test.labels[-AT_THE_BORDER:]]), trial.success
+def measure_patch(
+    model: jp.Classifier, recipe: PatchRecipe, patch: jp.Patch, test: Photographs
+) -> dict[str, Json]:
+    """Paste a patch on the photographs, and measure the attack and the defence.
 
-    def accuracy(images: Any) -> float:
+    Boxes and scores count only in the trials in which the patch works. A miss has an IoU of 0.
+    """
+    count = len(test.labels)
+    size = test.images.shape[1:3]
+    try_patch = partial(jp.try_patch, model, max_angle=recipe.max_angle, key=recipe.target)
+    anywhere = try_patch(test.images, patch)
+    corners = _border_corners(size, recipe.size)
+    border = try_patch(test.images[-AT_THE_BORDER:], patch, corners=corners)
+    trial = jax.tree.map(lambda *parts: np.concatenate(parts), anywhere, border)
+    labels = np.concatenate([test.labels, test.labels[-AT_THE_BORDER:]])
+    works = trial.success
+
+    def accuracy(images: AnyArray) -> float:
         return float((np.asarray(model(images)).argmax(1) == labels).mean())
 
-    ours, published = (
-        jax.device_get(jp.remove_patch(model, trial.patched, preset=p)) for p in (None, "published")
-    )
+    ours = jax.device_get(jp.remove_patch(model, trial.patched))
+    published = jax.device_get(jp.remove_patch(model, trial.patched, preset="published"))
     holes = inside(trial.box, size, np)
     row = {
-        "success": won[:count].mean(),
-        "success at the border": won[count:].mean(),
-        "found": ours.found[won].mean(),
-        "iou": overlap(ours.box, trial.box)[won].mean(),
-        "edge error": np.median(np.abs(ours.box - trial.box)[won].max(1)),
-        "published iou": overlap(published.box, trial.box)[won].mean(),
+        "success": works[:count].mean(),
+        "success at the border": works[count:].mean(),
+        "found": ours.found[works].mean(),
+        "iou": overlap(ours.box, trial.box)[works].mean(),
+        "edge error": np.median(np.abs(ours.box - trial.box)[works].max(1)),
+        "published iou": overlap(published.box, trial.box)[works].mean(),
         "success despite the defence": (ours.predictions == recipe.target).mean(),
         "accuracy attacked": (trial.predictions == labels).mean(),
         "accuracy published": (published.predictions == labels).mean(),
         "accuracy defended": (ours.predictions == labels).mean(),
         "accuracy true box": accuracy(jp.fill_holes(trial.patched, holes)),
     }
-    if recipe.size == 66 and recipe.group == "square":
+    if recipe.size == DEFAULT_SIDE and recipe.group == "square":
         row["accuracy true box, Telea"] = accuracy(_telea(trial.patched, holes))
-        lossy = jax.device_get(jp.remove_patch(model, as_jpeg(trial.patched[:50], 75)))
-        still = lossy.input_logits.argmax(1) == recipe.target
-        row |= {"success as JPEG": still.mean(), "found as JPEG": lossy.found[still].mean()}
-    scores = {"default": ours.score[won].tolist(), "published": published.score[won].tolist()}
+        lossy = jax.device_get(jp.remove_patch(model, as_jpeg(trial.patched[:SUBSET], quality=75)))
+        still_works = lossy.input_logits.argmax(1) == recipe.target
+        row |= {
+            "success as JPEG": still_works.mean(),
+            "found as JPEG": lossy.found[still_works].mean(),
+        }
+    scores = {"default": ours.score[works].tolist(), "published": published.score[works].tolist()}
     return {name: float(value) for name, value in row.items()} | {"scores": scores}
 
 
-def harmless(images: np.ndarray, side: int = 66) -> dict[str, Any]:
-    """Photographs with a square that was not optimised, and textures that fill the frame."""
-    random, (count, height, width, _) = np.random.default_rng(0), images.shape
+def harmless(images: np.ndarray, side: int = DEFAULT_SIDE) -> dict[str, AnyArray]:
+    """Make images that could raise a false alarm, by their description.
+
+    They are photographs with a square that was not optimised, and textures that fill the frame.
+    """
+    count, height, width, _ = images.shape
+    random = np.random.default_rng(0)
     corners = random.integers(0, min(height, width) - side, (count, 2))
     squares = {
         "a square of another photograph": np.roll(images, 1, 0)[:, 80 : 80 + side, 80 : 80 + side],
         "a square of one colour": np.tile(random.random((count, 1, 1, 3)), (1, side, side, 1)),
         "a square of noise": random.random((count, side, side, 3)),
     }
-    cells = [1 + index % 8 for index in range(count)]
-    colours = [random.random((height, width, 3)).repeat(c, 0).repeat(c, 1) for c in cells]
-    return {name: jp.apply_patch(images, s, corners) for name, s in squares.items()} | {
+    textures = []
+    for index in range(count):
+        cell = 1 + index % 8
+        colours = random.random((height, width, 3))
+        textures.append(colours.repeat(cell, 0).repeat(cell, 1)[:height, :width])
+    return {
+        **{name: jp.apply_patch(images, square, corners) for name, square in squares.items()},
         "a photograph shrunk and tiled 4 × 4": np.tile(images[:, ::4, ::4], (1, 4, 4, 1)),
-        "random colours in cells of 1 to 8 pixels": [c[:height, :width] for c in colours],
+        "random colours in cells of 1 to 8 pixels": np.stack(textures),
     }
 
 
-def measure_clean(model: jp.Classifier, test: Photographs) -> dict[str, Any]:
-    ours, published = (jp.remove_patch(model, test.images, preset=p) for p in (None, "published"))
-    others = harmless(test.images[:50]).items()
+def measure_clean(model: jp.Classifier, test: Photographs) -> dict[str, Json]:
+    """Measure what the defence does to images without an adversarial patch."""
+    ours = jp.remove_patch(model, test.images)
+    published = jp.remove_patch(model, test.images, preset="published")
+    others = harmless(test.images[:SUBSET]).items()
     return {
         "touched": float(ours.found.mean()),
         "touched published": float(published.found.mean()),
@@ -129,15 +160,16 @@ def measure_clean(model: jp.Classifier, test: Photographs) -> dict[str, Any]:
     }
 
 
-def plot_curves(results: dict[str, dict[str, Any]]) -> Image.Image:
+def plot_curves(results: dict[str, dict[str, Json]]) -> Image.Image:
+    """Draw the ROC curves of both detectors, in a panel for each model."""
     figure = Figure((4.6 * len(results), 3.6), dpi=100, layout="constrained")
-    (row,) = figure.subplots(1, len(results), squeeze=False)
-    for axes, (name, rows) in zip(row, results.items(), strict=True):
+    (panels,) = figure.subplots(1, len(results), squeeze=False)
+    for axes, (name, rows) in zip(panels, results.items(), strict=True):
         for preset, label in (("default", "default"), ("published", "Grad-CAM's density")):
             clean = np.array(rows["clean"]["scores"][preset])
-            patched = np.concatenate([rows[r.name]["scores"][preset] for r in RECIPES])
-            cuts = np.unique([*clean, *patched, np.inf])[::-1, None]
-            axes.plot((clean >= cuts).mean(1), (patched >= cuts).mean(1), label=label)
+            patched = np.concatenate([rows[recipe.name]["scores"][preset] for recipe in RECIPES])
+            thresholds = np.unique([*clean, *patched, np.inf])[::-1, None]
+            axes.plot((clean >= thresholds).mean(1), (patched >= thresholds).mean(1), label=label)
             if preset == "default":
                 axes.plot((clean >= 1).mean(), (patched >= 1).mean(), "ko", label="threshold 1")
         axes.set(title=name, xlabel="clean photographs touched", ylabel="working patches found")
@@ -151,16 +183,20 @@ def main() -> None:
     parser.add_argument("images", type=Path, help="ImageNet photographs, with a labels.csv")
     parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k", "resnet50.a1_in1k"])
     parser.add_argument("--out", type=Path, default=Path("runs/patch-defence"))
-    options, results = parser.parse_args(), {}
+    options = parser.parse_args()
+    results = {}
     for name in options.models:
-        model, folder = tb.load(name), options.out / name
+        model = tb.load(name)
+        folder = options.out / name
         training, test = halves(options.images, model)
         rows = results[name] = {"clean": measure_clean(model, test)}
-        for recipe in RECIPES + ADAPTIVE * (name == options.models[0]):
+        recipes = RECIPES + ADAPTIVE if name == options.models[0] else RECIPES
+        for recipe in recipes:
             patch = trained(recipe, model, training.images, folder)
             rows[recipe.name] = measure_patch(model, recipe, patch, test)
         for label, row in rows.items():
-            print(name, label, {k: round(v, 3) for k, v in row.items() if k != "scores"})
+            figures = {key: round(value, 3) for key, value in row.items() if key != "scores"}
+            print(name, label, figures)
         (folder / "results.json").write_text(json.dumps(rows))
     plot_curves(results).save(options.out / "roc.png")
 

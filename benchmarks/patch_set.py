@@ -1,18 +1,21 @@
 """The patches that the defence is measured on, trained once and kept in a folder."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 import jaxperturb as jp
+from jaxperturb.types import Json
 
 
-class Recipe(NamedTuple):
+class PatchRecipe(NamedTuple):
+    """How to train one patch. `group` names its style, and `settings` go to `train_patch`."""
+
     group: str
     target: int
     size: int
-    settings: dict[str, Any]
+    settings: dict[str, Json]
 
     @property
     def name(self) -> str:
@@ -26,25 +29,29 @@ class Recipe(NamedTuple):
 # The 66-pixel patches have the default settings. The defence was tuned on other classes.
 _SHORT = {"steps": 250}
 RECIPES = [
-    Recipe("square", 879, 66, {}),  # umbrella
-    Recipe("square", 340, 66, {}),  # zebra
-    Recipe("square", 805, 32, {"steps": 400}),  # soccer ball
-    Recipe("square", 988, 48, _SHORT),  # acorn
-    Recipe("round", 9, 80, _SHORT | {"shape": "round", "max_angle": 30}),  # ostrich
-    Recipe("rotated", 937, 56, _SHORT | {"max_angle": 45}),  # broccoli
-    Recipe("smooth", 949, 60, _SHORT | {"smoothness": 60}),  # strawberry
-    Recipe("smooth", 323, 72, _SHORT | {"smoothness": 60}),  # monarch
+    PatchRecipe("square", 879, 66, {}),  # umbrella
+    PatchRecipe("square", 340, 66, {}),  # zebra
+    PatchRecipe("square", 805, 32, {"steps": 400}),  # soccer ball
+    PatchRecipe("square", 988, 48, _SHORT),  # acorn
+    PatchRecipe("round", 9, 80, _SHORT | {"shape": "round", "max_angle": 30}),  # ostrich
+    PatchRecipe("rotated", 937, 56, _SHORT | {"max_angle": 45}),  # broccoli
+    PatchRecipe("smooth", 949, 60, _SHORT | {"smoothness": 60}),  # strawberry
+    PatchRecipe("smooth", 323, 72, _SHORT | {"smoothness": 60}),  # monarch
 ]
-# Trained against the defence.
-_HIDDEN = _SHORT | {"smoothness": 30, "stealth": 3}
+# These are trained against the defence.
+_STEALTHY = _SHORT | {"smoothness": 30, "stealth": 3}
 ADAPTIVE = [
-    Recipe("adaptive", 949, 66, _HIDDEN),
-    Recipe("adaptive-round", 949, 74, _HIDDEN | {"shape": "round"}),  # of the same area
+    PatchRecipe("adaptive", 949, 66, _STEALTHY),
+    PatchRecipe("adaptive-round", 949, 74, _STEALTHY | {"shape": "round"}),  # of the same area
 ]
 
 
-def trained(recipe: Recipe, model: jp.Classifier, images: np.ndarray, folder: Path) -> jp.Patch:
-    if not (path := folder / f"{recipe.name}.png").exists():
+def trained(
+    recipe: PatchRecipe, model: jp.Classifier, images: np.ndarray, folder: Path
+) -> jp.Patch:
+    """Load the recipe's patch from `folder`, after training it if it is not there."""
+    path = folder / f"{recipe.name}.png"
+    if not path.exists():
         model = jp.defended(model) if recipe in ADAPTIVE else model
         patch = jp.train_patch(model, images, recipe.target, size=recipe.size, **recipe.settings)
         folder.mkdir(parents=True, exist_ok=True)

@@ -18,13 +18,14 @@ class Photographs(NamedTuple):
 
 
 def halves(folder: Path, model: jp.Classifier) -> tuple[Photographs, Photographs]:
-    """In the order of the file names. The labels are in the folder's `labels.csv`."""
+    """Load a folder with a `labels.csv`, and split it in two, in the order of the file names."""
     classes = Classes(model.class_count(), model.class_names, wordnet_ids)
     inputs = labelled(find_inputs([folder])[0], classes, folder / "labels.csv", None)
-    paths, labels = [item.path for item in inputs], np.array([item.label for item in inputs])
-    images, middle = jp.load_images(paths, model), len(paths) // 2
-    first, second = (
-        Photographs(paths[part], images[part], labels[part])
-        for part in (slice(middle), slice(middle, None))
+    paths = [item.path for item in inputs]
+    labels = np.array([item.label for item in inputs])
+    images = jp.load_images(paths, model)
+    middle = len(paths) // 2
+    return (
+        Photographs(paths[:middle], images[:middle], labels[:middle]),
+        Photographs(paths[middle:], images[middle:], labels[middle:]),
     )
-    return first, second

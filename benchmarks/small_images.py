@@ -18,7 +18,11 @@ from benchmarks.saliency_maps import CONTENDERS
 from benchmarks.tables import print_table
 from jaxperturb.io.images import to_picture
 
-MEAN, STD, EPOCHS, BATCH = 0.5, 0.25, 16, 100
+MEAN, STD = 0.5, 0.25
+EPOCHS = 16
+BATCH = 100
+PATCH_TARGETS = (1, 4, 5, 8)
+IMAGES_ON_SHEET = 16
 BASELINES = ("random", "centre")
 
 
@@ -32,9 +36,10 @@ def cifar_network() -> nn.Module:
 
 
 def train(network: nn.Module, images: np.ndarray, labels: np.ndarray) -> None:
-    """SGD on one cycle, with random crops and flips."""
+    """Train by SGD on a one-cycle schedule, with random crops and flips."""
     x = (torch.tensor(images).permute(0, 3, 1, 2) / 255 - MEAN) / STD
-    y, steps = torch.tensor(labels).long(), len(images) // BATCH
+    y = torch.tensor(labels).long()
+    steps = len(images) // BATCH
     optimizer = torch.optim.SGD(network.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.15, total_steps=EPOCHS * steps)
     for _ in range(EPOCHS):
@@ -50,33 +55,37 @@ def train(network: nn.Module, images: np.ndarray, labels: np.ndarray) -> None:
 
 
 def explanations(model: jp.Classifier, images: np.ndarray, sheet: Path) -> None:
-    targets, ids = np.asarray(model(images)).argmax(1), np.arange(len(images))
+    """Print each method's scores, and save a picture of the first images and their maps."""
+    targets = np.asarray(model(images)).argmax(1)
     maps, scores = {}, {}
     for name in (*BASELINES, *METHODS):
-        found = CONTENDERS[name].explain(model, images, targets, ids=ids)
-        maps[name] = np.asarray(getattr(found, "saliency", found))
+        maps[name] = CONTENDERS[name].maps(model, images, targets, ids=np.arange(len(images)))
         scored = jp.score_maps(model, images, maps[name], targets, steps=16)
         scores[name] = np.array([scored.insertion, scored.deletion])
-    rows = [
-        [name, *map(interval, own), *(interval(gap, "+") for gap in own - scores["centre"])]
-        for name, own in scores.items()
-    ]
+    rows = []
+    for name, pair in scores.items():
+        gaps = [interval(gap, "+") for gap in pair - scores["centre"]]
+        rows.append([name, *map(interval, pair), *gaps])
     print_table(
         ["method", "insertion", "deletion", "insertion − centre", "deletion − centre"], rows
     )
-    planes = [images, *(maps[name][..., None] for name in METHODS)]
-    lines = [np.hstack(list(np.broadcast_to(own, images.shape)[:16])) for own in planes]
-    to_picture(np.vstack(lines).repeat(2, 0).repeat(2, 1)).save(sheet)
+    batches = [images, *(np.broadcast_to(maps[name][..., None], images.shape) for name in METHODS)]
+    strips = [np.hstack(list(batch[:IMAGES_ON_SHEET])) for batch in batches]
+    to_picture(np.vstack(strips).repeat(2, 0).repeat(2, 1)).save(sheet)
 
 
 def defence(model: jp.Classifier, training: np.ndarray, images: np.ndarray) -> None:
-    """A patch works where it brings about its target, and the image had another class."""
-    before, rows = np.asarray(model(images)).argmax(1), []
-    for target in (1, 4, 5, 8):
+    """Train some patches, and print how well the defence locates them where they work.
+
+    A patch works on an image that had another class, and now has the patch's target class.
+    """
+    clean_predictions = np.asarray(model(images)).argmax(1)
+    rows = []
+    for target in PATCH_TARGETS:
         trial = jp.try_patch(model, images, jp.train_patch(model, training, target))
-        works = np.asarray(trial.success) & (before != target)
-        found = jp.remove_patch(model, np.asarray(trial.patched)[works])
-        overlaps = overlap(np.asarray(found.box), np.asarray(trial.box)[works])
+        works = np.asarray(trial.success) & (clean_predictions != target)
+        removal = jp.remove_patch(model, np.asarray(trial.patched)[works])
+        overlaps = overlap(np.asarray(removal.box), np.asarray(trial.box)[works])
         rows.append(
             [target, works.sum(), f"{np.mean(overlaps > 0.5):.1%}", f"{overlaps.mean():.2f}"]
         )
@@ -93,7 +102,9 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    cifar, network, weights = np.load(options.cifar), cifar_network(), options.out / "cifar.pt"
+    cifar = np.load(options.cifar)
+    network = cifar_network()
+    weights = options.out / "cifar.pt"
     if not weights.exists():
         train(network, cifar["x_train"], cifar["y_train"])
         torch.save(network.state_dict(), weights)
@@ -103,13 +114,13 @@ def main() -> None:
         "mnist": (tb.load(options.mnist_model), tb.load_dataset("mnist", root=options.data).images),
         "cifar": (tb.convert(network, (32, 32, 3), MEAN, STD), shuffle(cifar["x_test"])),
     }
-    for name, (model, levels) in studies.items():
-        images = levels[: options.count] / np.float32(255)
+    for name, (model, test_set) in studies.items():
+        images = test_set[: options.count] / np.float32(255)
         explanations(model, images, options.out / f"{name}.png")
-        print(
-            f"{name}: {jp.remove_patch(model, levels).found.mean():.2%} of clean images touched\n"
-        )
-    defence(model, shuffle(cifar["x_train"])[:1000], images)
+        false_alarms = jp.remove_patch(model, test_set).found.mean()
+        print(f"{name}: {false_alarms:.2%} of clean images touched\n")
+        if name == "cifar":
+            defence(model, shuffle(cifar["x_train"])[:1000], images)
 
 
 if __name__ == "__main__":

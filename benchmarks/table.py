@@ -1,13 +1,13 @@
 """Measures the rows of docs/speed.md, and rewrites its tables and its chart.
 
-Each row is kept in --out, so the same command goes on where it stopped.
+Each row is kept in --out, so the same command resumes where it stopped.
 """
 
 import argparse
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -18,6 +18,7 @@ from benchmarks.measure import match_frameworks, measure
 from benchmarks.tables import markdown
 from benchmarks.workload import Workload
 from jaxperturb.runs.run_folder import write_json
+from jaxperturb.types import Json
 from jaxperturb.viz.plots import render
 from torch_bridge.reference.networks import network
 
@@ -26,11 +27,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def lenet() -> nn.Module:
+    """Build the model of the LeNet row, which `torch_bridge.load` finds by this name."""
     return network("lenet", (28, 28, 1), 10)
 
 
 class Row(NamedTuple):
-    """`steps` and `images` keep a call to a few seconds."""
+    """One row of a table. Its `steps` and `images` are chosen to keep a call to a few seconds."""
 
     title: str
     case: str = "pixel-mask"
@@ -70,55 +72,78 @@ METHODS = [
 ]
 
 
-def measured(row: Row, folder: Path, repeats: int) -> dict[str, Any]:
+def measured(row: Row, folder: Path, repeats: int) -> dict[str, Json]:
+    """Read a row's figures from `folder`, after measuring them if they are not there."""
     path = folder / f"{re.sub(r'[^0-9A-Za-z]+', '-', row.title)}.json"
     if not path.exists():
         torch.compiler.reset()
         is_random = not row.model.endswith("_in1k")
         workload = Workload(row.model, is_random, row.size, count=row.images, steps=row.steps)
-        options: dict[str, Any] = {"first_calls": row in MODELS, "arithmetic": row not in METHODS}
-        result = measure(row.case, workload, repeats=repeats, skip=(), **options)
+        result = measure(
+            row.case,
+            workload,
+            repeats=repeats,
+            skip=(),
+            first_calls=row in MODELS,
+            arithmetic=row not in METHODS,
+        )
         folder.mkdir(parents=True, exist_ok=True)
         write_json(path, result)
         print(row.title, result["ratios"], flush=True)
     return json.loads(path.read_bytes())
 
 
-def _ratios(result: dict[str, Any]) -> list[str]:
-    ratios, ours = result["ratios"], result["contenders"][OURS]["milliseconds_per_unit"]
+def _speed_cells(result: dict[str, Json]) -> list[str]:
+    ratios = result["ratios"]
+    ours = result["contenders"][OURS]["milliseconds_per_unit"]
     tuned = f"{ratios['tuned']:.2f}x ({result['baselines']['tuned']})"
     return [f"{ours:.3g}", f"{ratios['plain']:.2f}x", tuned]
 
 
-def _first_call(figures: dict[str, float]) -> str:
+def _first_call_cell(figures: dict[str, float]) -> str:
     return f"{figures['first_call_seconds']:.1f} s, {figures['peak_megabytes'] / 1024:.1f} GB"
 
 
-def _peers(result: dict[str, Any]) -> str:
-    peers = {name: r for name, r in result["ratios"].items() if name not in ("plain", "tuned")}
-    return ", ".join(f"{ratio:.2f}x {name}" for name, ratio in peers.items())
+def _peers_cell(result: dict[str, Json]) -> str:
+    return ", ".join(
+        f"{ratio:.2f}x {name}"
+        for name, ratio in result["ratios"].items()
+        if name not in ("plain", "tuned")
+    )
 
 
-def tables(results: dict[Row, dict[str, Any]]) -> dict[str, str]:
-    def arithmetic(result: dict[str, Any]) -> list[str]:
-        floor, ours = result["floor"], result["contenders"][OURS]["milliseconds_per_unit"]
-        return [f"{floor:.3g}", f"{floor / ours:.0%}", f"{result['in_products']:.0%}"]
+def _efficiency_cells(result: dict[str, Json]) -> list[str]:
+    floor = result["floor"]
+    ours = result["contenders"][OURS]["milliseconds_per_unit"]
+    return [f"{floor:.3g}", f"{floor / ours:.0%}", f"{result['in_products']:.0%}"]
 
-    against = "ms", "Against plain", "Against tuned"
-    models = [[r.title, *_ratios(results[r]), *arithmetic(results[r])] for r in MODELS + SIZES]
+
+def tables(results: dict[Row, dict[str, Json]]) -> dict[str, str]:
+    """Format the page's tables as Markdown, under the names of their markers."""
+    speed_header = "ms", "Against plain", "Against tuned"
+    models = [
+        [row.title, *_speed_cells(results[row]), *_efficiency_cells(results[row])]
+        for row in MODELS + SIZES
+    ]
     first_calls = [
-        [row.title, *(_first_call(results[row]["contenders"][name]) for name in (OURS, "plain"))]
+        [
+            row.title,
+            *(_first_call_cell(results[row]["contenders"][name]) for name in (OURS, "plain")),
+        ]
         for row in MODELS
     ]
-    methods = [[row.title, *_ratios(results[row]), _peers(results[row])] for row in METHODS]
+    methods = [
+        [row.title, *_speed_cells(results[row]), _peers_cell(results[row])] for row in METHODS
+    ]
     return {
-        "models": markdown(["Model", *against, "Floor, ms", "Of peak", "In products"], models),
+        "models": markdown(["Model", *speed_header, "Floor, ms", "Of peak", "In products"], models),
         "first calls": markdown(["Model", OURS, "plain"], first_calls),
-        "methods": markdown(["Job", *against, "Against peers"], methods),
+        "methods": markdown(["Job", *speed_header, "Against peers"], methods),
     }
 
 
-def chart(results: dict[Row, dict[str, Any]]) -> Figure:
+def chart(results: dict[Row, dict[str, Json]]) -> Figure:
+    """Draw a pair of bars for each row: the speed-up over plain and over tuned PyTorch."""
     figure = Figure((8, 1 + 0.36 * len(results)), dpi=100, layout="constrained")
     axes = figure.subplots()
     for shift, name, colour in ((-0.2, "plain", "#9ecae9"), (0.2, "tuned", "#2f5f96")):
@@ -135,10 +160,12 @@ def chart(results: dict[Row, dict[str, Any]]) -> Figure:
 
 
 def rewritten(page: str, blocks: dict[str, str]) -> str:
-    """Each block goes between `<!-- NAME -->` and `<!-- end -->`."""
+    """Return the page with each block between its `<!-- NAME -->` and the next `<!-- end -->`."""
     for name, block in blocks.items():
-        head, rest = page.split(f"<!-- {name} -->\n")
-        page = f"{head}<!-- {name} -->\n{block}{rest[rest.index('<!-- end -->') :]}"
+        marker = f"<!-- {name} -->\n"
+        before, rest = page.split(marker)
+        after = rest[rest.index("<!-- end -->") :]
+        page = before + marker + block + after
     return page
 
 

@@ -1,13 +1,12 @@
 """Markdown tables."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = header, ["---"] * len(header), *rows
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(markdown(header, rows), flush=True)

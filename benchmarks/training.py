@@ -1,14 +1,11 @@
 """Training steps beside the PyTorch references, on the same batches from the same weights."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
 from torch.nn import functional
 
 import jaxperturb as jp
-from benchmarks.case import OURS, Case, require_close
+from benchmarks.case import OURS, Call, Case, require_close
 from benchmarks.workload import Workload
 from jaxperturb.training.epochs import Epochs
 from torch_bridge.loading.gabor_checkpoints import to_module
@@ -17,30 +14,34 @@ BATCH = 128
 
 
 def network_of(name: str) -> jp.GaborNetwork:
-    """From a name and its families, such as lenet or vgg16-3-1-3."""
-    kind = name.rstrip("-0123456789") + {"vgg": "16", "res": "18"}.get(name[:3], "")
-    families = [int(count) for count in name.removeprefix(kind).split("-")[1:]]
-    shape = (28, 28, 1) if kind in ("lenet", "madry") else (32, 32, 3)
-    return jp.GaborNetwork(kind, shape, 10, families, depth=16, widening=4)
+    """Parse an architecture's name and its Gabor families, such as lenet or vgg16-3-1-3."""
+    parts = name.split("-")
+    architecture = "-".join(part for part in parts if not part.isdigit())
+    families = [int(part) for part in parts if part.isdigit()]
+    shape = (28, 28, 1) if architecture in ("lenet", "madry") else (32, 32, 3)
+    return jp.GaborNetwork(architecture, shape, 10, families, depth=16, widening=4)
 
 
 def train(workload: Workload) -> Case:
-    """One pass over random images. The reference takes its batches from memory, with no loader."""
-    network, random = network_of(workload.name), np.random.default_rng(0)
+    """One epoch on random images. The reference takes its batches from memory, with no loader."""
+    network = network_of(workload.name)
+    random = np.random.default_rng(0)
     count = workload.count or (60_000 if network.name == "lenet" else 6 * BATCH)
     images = random.integers(0, 256, (count, *network.input_shape), np.uint8)
     data = jp.Dataset(images, random.integers(0, 10, count))
-    # So slow a rate that neither side can diverge, and both report the first weights' loss.
-    recipe, start = jp.Recipe(batch_size=BATCH, lr=1e-9), jp.Training.start(network)
+    # With so small a learning rate neither side can diverge, and both report the initial loss.
+    recipe = jp.Recipe(batch_size=BATCH, lr=1e-9)
+    start = jp.Training.start(network)
 
-    def ours() -> Callable[[], float]:
+    def ours() -> Call:
         epochs = Epochs(network, data, recipe)
         return lambda: epochs.run(start.state, 0, None)[1][0]
 
-    def theirs(layout: torch.memory_format) -> Callable[[], float]:
-        module: Any = to_module(network, start.weights).to(workload.device, memory_format=layout)  # type: ignore[call-overload]
+    def theirs(layout: torch.memory_format) -> Call:
+        module = to_module(network, start.weights).to(workload.device, memory_format=layout)  # type: ignore[call-overload]
         optimizer = torch.optim.SGD(module.parameters(), recipe.lr, 0.9, weight_decay=5e-4)
-        pixels, labels = workload.tensor(images), torch.tensor(data.labels, device=workload.device)
+        pixels = workload.tensor(images)
+        labels = torch.tensor(data.labels, device=workload.device)
 
         def epoch() -> float:
             losses = []
@@ -55,9 +56,9 @@ def train(workload: Workload) -> Case:
 
         return epoch
 
-    def check(losses: dict[str, Any]) -> None:
-        for label, loss in losses.items():  # dropout and BatchNorm make them differ a little
-            require_close(f"{label}'s loss", loss, losses["plain"], 0.1)
+    def check(losses: dict[str, float]) -> None:
+        for name, loss in losses.items():  # dropout and BatchNorm make them differ a little
+            require_close(f"{name}'s loss", loss, losses["plain"], 0.1)
 
     contenders = {
         OURS: ours,

@@ -22,13 +22,25 @@ from torch_bridge.reference import Normalized
 
 @dataclass(frozen=True)
 class Workload:
-    """Everything is built on first use, so a process holds only what its contender needs."""
+    """What a case runs on.
+
+    Everything is built on first use, so that a process holds only what its contender needs.
+
+    Attributes:
+        name: The model, as `torch_bridge.load` takes it.
+        random_weights: Use random weights, and download nothing.
+        size: The input's (H, W) or (H, W, C). None is the model's own.
+        image_source: A folder of images, or the name of a data set. None takes crops of a sample.
+        data_root: torchvision's root folder for that data set.
+        count, eps, steps: Replace a case's own number of images, radii and steps, in the cases
+            that allow it.
+    """
 
     name: str
     random_weights: bool
     size: tuple[int, ...] | None = None
-    pictures: str | None = None
-    data: Path | None = None
+    image_source: str | None = None
+    data_root: Path | None = None
     count: int | None = None
     eps: tuple[float, ...] | None = None
     steps: int | None = None
@@ -46,7 +58,7 @@ class Workload:
 
     @property
     def device(self) -> str:
-        """PyTorch runs wherever JAX does."""
+        """The device for PyTorch, which runs wherever JAX does."""
         return "cuda" if default_device().platform == "gpu" else "cpu"
 
     @cached_property
@@ -55,15 +67,18 @@ class Workload:
 
     @cached_property
     def module(self) -> nn.Module:
+        """The PyTorch network, wrapped to take pixels in [0, 1] and to return only its scores."""
         return Normalized(Scores(self.source.module), self.source.mean, self.source.std)
 
     def images(self, count: int) -> np.ndarray:
-        if self.pictures is None:
+        """Return (count, H, W, C) pixels in [0, 1]."""
+        if self.image_source is None:
             return sample_images(self.source.input_shape, count)
-        if Path(self.pictures).is_dir():
-            inputs = find_inputs([Path(self.pictures)])[0][:count]
+        if Path(self.image_source).is_dir():
+            inputs = find_inputs([Path(self.image_source)])[0][:count]
             return jp.load_images([item.path for item in inputs], self.model)
-        return load_dataset(self.pictures, root=self.data).images[:count] / np.float32(255)
+        return load_dataset(self.image_source, root=self.data_root).images[:count] / np.float32(255)
 
     def tensor(self, images: np.ndarray) -> torch.Tensor:
+        """Return (N, H, W, C) images as an (N, C, H, W) tensor on the device."""
         return torch.tensor(images, device=self.device).permute(0, 3, 1, 2).contiguous()

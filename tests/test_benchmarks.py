@@ -46,15 +46,20 @@ def test_a_wrong_result_is_not_timed(wrong):
 def test_an_attack_that_is_weaker_or_strays_is_not_timed():
     workload = Workload("tests.helpers:tiny_module", True, (20, 24), count=4, eps=(0.2,))
     case = CASES["pgd"](workload)
-    peer, images = case.contenders["torchattacks"]()(), workload.images(4)
-    assert case.check({"jaxperturb": case.contenders["jaxperturb"]()(), "peer": peer})
+    ours = case.contenders["jaxperturb"]()()
+    peer = case.contenders["torchattacks"]()()
+    assert case.check({"jaxperturb": ours, "peer": peer})
+    images = workload.images(4)
     for wrong in images, 1 - images:
         with pytest.raises(AssertionError, match="not timing"):
             case.check({"jaxperturb": [wrong], "peer": peer})
 
 
-def test_the_floor_counts_both_passes_and_the_page_keeps_its_words():
+def test_the_floor_counts_both_passes():
     workload = Workload("tests.helpers:tiny_module", True, (20, 24))
     assert operations(workload) == 2 * 2 * (10 * 12 * 27 * 8 + 5 * 6 * 72 * 16 + 160)
+
+
+def test_rewriting_a_table_keeps_the_text_around_it():
     page = "Before\n<!-- a -->\nold\n<!-- end -->\nAfter\n"
     assert rewritten(page, {"a": "new\n"}) == page.replace("old", "new")
