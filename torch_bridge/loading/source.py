@@ -61,10 +61,10 @@ class Source:
     def classifier(self) -> Classifier:
         """Convert the module, with the weights that it has now."""
         return convert(
-            self.module,
-            self.input_shape,
-            self.mean,
-            self.std,
+            module=self.module,
+            input_shape=self.input_shape,
+            mean=self.mean,
+            std=self.std,
             class_names=self.class_names,
             preprocessing=self.preprocessing,
             output=self.output,
