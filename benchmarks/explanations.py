@@ -118,7 +118,9 @@ class Study:
             by_model = jp.score_maps(self.model, *block, boxes=boxes, steps=CURVE_STEPS)
             by_judge = jp.score_maps(self.judge, *block, steps=CURVE_STEPS // 2)
             scores = {key: getattr(by_model, key) for key in SCORES}
-            return scores | {f"{key}, second model": getattr(by_judge, key) for key in SCORES[:2]}
+            return scores | {
+                f"{key}, second model": getattr(by_judge, key) for key in [*SCORES][:2]
+            }
 
         return explained | in_blocks(self.out / "scores" / name, len(images), score)
 

@@ -1,102 +1,77 @@
-from . import losses
-from .attack.apgd import APGD, apgd
-from .attack.fool import Fool, fool
-from .attack.patch import Patch, train_patch
-from .attack.patch_trial import PatchTrial, try_patch
-from .attack.pgd import PGD, pgd
-from .attack.placement import apply_patch
-from .attack.robustness import Robustness, robustness
-from .attack.search import Attack
-from .defend.defended import defended
-from .defend.inpainter import Inpainter, fill_holes
-from .defend.removal import Defence, locate_patch, remove_patch
-from .engine.custom import optimize
-from .engine.loop import Optimized
-from .engine.method import State, Task
-from .explain.explanation import Explanation
-from .explain.extremal import ExtremalPerturbation, extremal_perturbation
-from .explain.grad_cam import grad_cam
-from .explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
-from .explain.pixel_mask import PixelMask, pixel_mask
-from .explain.scores import Scores, score_maps
-from .gabor.layer import GaborLayer
-from .gabor.lipschitz import gabor_lipschitz, sigma_regularizer
-from .gabor.network import GaborNetwork
-from .io.boxes import fit_boxes
-from .io.datasets import Dataset
-from .io.images import UnreadableImageError, load_images, save_image
-from .io.models import load_model, save_model
-from .io.patches import load_patch, save_patch
-from .model.classifier import Classifier
-from .model.preprocessing import Preprocessing
-from .ops.gabor import gabor_filters
-from .runs.jobs.sweep import contact_sheet
-from .runs.run_files import run_files
-from .runs.saved_run import SavedRun, load_run
-from .sweeps import Sweep, sweep
-from .training.epochs import train
-from .training.result import Training
-from .training.settings import Recipe
-
-__all__ = [
-    "APGD",
-    "PGD",
-    "Attack",
-    "Classifier",
-    "Dataset",
-    "Defence",
-    "Explanation",
-    "ExtremalPerturbation",
-    "Fool",
-    "GaborLayer",
-    "GaborNetwork",
-    "Inpainter",
-    "MeaningfulPerturbation",
-    "Optimized",
-    "Patch",
-    "PatchTrial",
-    "PixelMask",
-    "Preprocessing",
-    "Recipe",
-    "Robustness",
-    "SavedRun",
-    "Scores",
-    "State",
-    "Sweep",
-    "Task",
-    "Training",
-    "UnreadableImageError",
-    "apgd",
-    "apply_patch",
-    "contact_sheet",
-    "defended",
-    "extremal_perturbation",
-    "fill_holes",
-    "fit_boxes",
-    "fool",
-    "gabor_filters",
-    "gabor_lipschitz",
-    "grad_cam",
-    "load_images",
-    "load_model",
-    "load_patch",
-    "load_run",
-    "locate_patch",
-    "losses",
-    "meaningful_perturbation",
-    "optimize",
-    "pgd",
-    "pixel_mask",
-    "remove_patch",
-    "robustness",
-    "run_files",
-    "save_image",
-    "save_model",
-    "save_patch",
-    "score_maps",
-    "sigma_regularizer",
-    "sweep",
-    "train",
-    "train_patch",
-    "try_patch",
-]
+# The public names. "import x as x" is how a stub says that a name is exported.
+from . import losses as losses
+from .attack.apgd import APGD as APGD
+from .attack.apgd import apgd as apgd
+from .attack.curve import Robustness as Robustness
+from .attack.fool import Fool as Fool
+from .attack.fool import fool as fool
+from .attack.method import AttackMethod as AttackMethod
+from .attack.method import LeastDistanceAttack as LeastDistanceAttack
+from .attack.method import Step as Step
+from .attack.patch import Patch as Patch
+from .attack.patch import train_patch as train_patch
+from .attack.patch_trial import PatchTrial as PatchTrial
+from .attack.patch_trial import try_patch as try_patch
+from .attack.pgd import PGD as PGD
+from .attack.pgd import pgd as pgd
+from .attack.placement import apply_patch as apply_patch
+from .attack.result import Attack as Attack
+from .attack.robustness import robustness as robustness
+from .defend.inpainter import Inpainter as Inpainter
+from .defend.inpainter import fill_holes as fill_holes
+from .defend.removal import Defence as Defence
+from .defend.removal import defended as defended
+from .defend.removal import locate_patch as locate_patch
+from .defend.removal import remove_patch as remove_patch
+from .engine.declaration import declare as declare
+from .engine.loop import FixedStepMethod as FixedStepMethod
+from .engine.loop import Optimized as Optimized
+from .engine.method import State as State
+from .engine.optimize import optimize as optimize
+from .engine.search import SearchMethod as SearchMethod
+from .engine.settings import PerImage as PerImage
+from .engine.settings import Range as Range
+from .engine.task import Task as Task
+from .engine.task import image_keys as image_keys
+from .engine.variants import Variant as Variant
+from .engine.variants import VariantMethod as VariantMethod
+from .explain.explanation import Explanation as Explanation
+from .explain.extremal import ExtremalPerturbation as ExtremalPerturbation
+from .explain.extremal import extremal_perturbation as extremal_perturbation
+from .explain.grad_cam import grad_cam as grad_cam
+from .explain.meaningful import MeaningfulPerturbation as MeaningfulPerturbation
+from .explain.meaningful import meaningful_perturbation as meaningful_perturbation
+from .explain.pixel_mask import PixelMask as PixelMask
+from .explain.pixel_mask import pixel_mask as pixel_mask
+from .explain.scores import Scores as Scores
+from .explain.scores import score_maps as score_maps
+from .gabor.layer import GaborLayer as GaborLayer
+from .gabor.lipschitz import gabor_lipschitz as gabor_lipschitz
+from .gabor.lipschitz import sigma_regularizer as sigma_regularizer
+from .gabor.network import GaborNetwork as GaborNetwork
+from .io.boxes import fit_boxes as fit_boxes
+from .io.datasets import Dataset as Dataset
+from .io.images import UnreadableImageError as UnreadableImageError
+from .io.images import load_images as load_images
+from .io.images import sample_photograph as sample_photograph
+from .io.images import save_image as save_image
+from .io.models import load_model as load_model
+from .io.models import save_model as save_model
+from .io.patches import load_patch as load_patch
+from .io.patches import save_patch as save_patch
+from .model.classifier import Classifier as Classifier
+from .model.defender import Defender as Defender
+from .model.preprocessing import Preprocessing as Preprocessing
+from .ops.gabor import gabor_filters as gabor_filters
+from .pytrees import per_image as per_image
+from .pytrees import pytree as pytree
+from .pytrees import static as static
+from .runs.run_files import run_files as run_files
+from .runs.saved_run import SavedRun as SavedRun
+from .runs.saved_run import load_run as load_run
+from .sweeps import Sweep as Sweep
+from .sweeps import sweep as sweep
+from .training.epochs import train as train
+from .training.result import Training as Training
+from .training.settings import Recipe as Recipe
+from .viz.panels import contact_sheet as contact_sheet

@@ -1,170 +1,254 @@
 """`sweep`: any method over a grid of settings, seeds and images."""
 
-import inspect
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Generic, TypeVar, overload
 
 import jax
 import numpy as np
 
-from jaxperturb.attack.apgd import apgd
-from jaxperturb.attack.fool import Fool, fool
-from jaxperturb.attack.pgd import PGD, pgd
-from jaxperturb.attack.robustness import Robustness
-from jaxperturb.checks import check_count, check_ids, check_images, check_per_image
-from jaxperturb.explain.extremal import ExtremalPerturbation, extremal_perturbation
-from jaxperturb.explain.meaningful import MeaningfulPerturbation, meaningful_perturbation
-from jaxperturb.explain.pixel_mask import PixelMask, pixel_mask
+from jaxperturb.attack.curve import Robustness
+from jaxperturb.checks import check_count, check_ids, check_per_image, without_tensors
+from jaxperturb.engine.declaration import Declaration, Settings, declaration_of
+from jaxperturb.engine.result import Drawable, Result
 from jaxperturb.explain.scores import SCORES, Scores
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.runtime.chunks import share_of, take_rows
+from jaxperturb.model.inputs import pixels_for
+from jaxperturb.runtime.chunks import part_of, take_rows
 from jaxperturb.runtime.devices import check_memory
-from jaxperturb.types import Progress
+from jaxperturb.types import AnyArray, Ids, Images, Labels, Progress
 
 MAX_CALLS = 10_000
-# The settings that may differ within a batch. Their whole grid shares the device with the images.
-_PER_IMAGE: dict[Callable, tuple[str, ...]] = {
-    pixel_mask: PixelMask.per_image,
-    meaningful_perturbation: MeaningfulPerturbation.per_image,
-    extremal_perturbation: ExtremalPerturbation.per_image,
-    pgd: ("eps", *PGD.per_image),
-    apgd: ("eps",),
-    fool: ("eps", *Fool.per_image),
-}
+
+Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True)
-class Run:
-    """One point of the grid with one seed. `result` is what the method returns, in NumPy."""
+class SweepRun(Generic[Returned]):
+    """One point of the grid with one seed.
 
-    settings: dict[str, Any]
+    Attributes:
+        settings: The values of the swept settings.
+        seed: The `key` of the call.
+        result: What the method returned, with NumPy arrays.
+        scores: What `score` made of the result, if it was given.
+    """
+
+    settings: Settings
     seed: int
-    result: Any
+    result: Returned
     scores: Scores | None = None
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Whatever is one number for each image."""
-        found = {k: v for k, v in vars(self.result).items() if getattr(v, "ndim", None) == 1}
+        """Whatever the result and the scores hold as one number for each image."""
+        fields = vars(self.result)
+        columns = {name: v for name, v in fields.items() if getattr(v, "ndim", None) == 1}
         if isinstance(self.result, Robustness):
-            radii = [f"{radius:.6g}" for radius in found.pop("eps")]
+            radii = columns.pop("eps")
             for name in ("robust", "flipped"):
-                rows = getattr(self.result, name)
-                found |= {
-                    f"{name}_at_{radius}": own for radius, own in zip(radii, rows, strict=True)
-                }
-        history = getattr(self.result, "history", {})
-        found |= {f"last_{name}": terms[:, -1] for name, terms in history.items() if terms.size}
-        return found | {name: getattr(self.scores, name) for name in SCORES if self.scores}
+                for radius, flags in zip(radii, fields[name], strict=True):
+                    columns[f"{name}_at_{radius:.6g}"] = flags
+        for name, terms in fields.get("history", {}).items():
+            if terms.size:
+                columns[f"last_{name}"] = terms[:, -1]
+        if self.scores:
+            columns |= {name: getattr(self.scores, name) for name in SCORES}
+        # An attack's result has `steps` too, and a setting must keep its name.
+        return {f"{k}_taken" if k in self.settings else k: v for k, v in columns.items()}
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """The runs in the grid's order, with the seeds changing fastest."""
+@dataclass(frozen=True, repr=False)
+class Sweep(Drawable, Generic[Returned]):
+    """The outcome of `sweep`. Its length is the number of runs, and indexing selects runs.
+
+    Attributes:
+        images: (N, H, W, C) the images of every run.
+        runs: The runs in the grid's order, with the seeds changing fastest. Each has `settings`,
+            `seed`, `result` and `scores`.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> swept = jp.sweep(jp.pgd, model, images, grid={"eps": [0.01, 0.1]})
+        >>> swept
+        Sweep(2 runs on 2 images, over eps)
+        >>> swept[1].settings, swept[1].result.success.tolist()
+        ({'eps': 0.1}, [True, True])
+    """
 
     images: np.ndarray
-    runs: list[Run]
+    runs: list[SweepRun[Returned]]
 
-    def table(self) -> list[dict[str, Any]]:
-        """A row for each run and image, as `pandas.DataFrame` and `csv.DictWriter` take them."""
+    def table(self) -> list[Settings]:
+        """List the settings and the findings of each run on each image.
+
+        Returns:
+            A dict for each run and image, as `pandas.DataFrame` and `csv.DictWriter` take them.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+            >>> row = jp.sweep(jp.pgd, model, images, grid={"eps": [0.01, 0.1]}).table()[-1]
+            >>> row["image"], row["eps"], row["success"]
+            (1, 0.1, True)
+        """
         rows = []
         for run in self.runs:
-            # An attack's result has `steps` too, and a setting must keep its name.
-            columns = {k + "_taken" * (k in run.settings): v for k, v in run.columns().items()}
+            columns = run.columns()
             for image in range(len(self.images)):
-                found = {name: values[image].item() for name, values in columns.items()}
-                rows.append({"image": image, **run.settings, "seed": run.seed, **found})
+                cells = {name: values[image].item() for name, values in columns.items()}
+                rows.append({"image": image, **run.settings, "seed": run.seed, **cells})
         return rows
 
+    def __len__(self) -> int:
+        return len(self.runs)
 
-def _rows_of(classes: Any, count: int, rows: np.ndarray) -> np.ndarray:
-    """Classes or values, one for all or one for each image; or another head's rows of labels."""
-    if np.ndim(classes) == 2:
-        return np.broadcast_to(classes, (count, np.shape(classes)[1]))[rows]
-    return check_per_image("classes", np.array(classes, object), count)[rows]
+    def __iter__(self) -> Iterator[SweepRun[Returned]]:
+        return iter(self.runs)
+
+    @overload
+    def __getitem__(self, index: int) -> SweepRun[Returned]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sweep[Returned]: ...
+
+    def __getitem__(self, index: int | slice) -> SweepRun[Returned] | Sweep[Returned]:
+        if isinstance(index, slice):
+            return Sweep(self.images, self.runs[index])
+        return self.runs[index]
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.runs[0].settings) if self.runs else ""
+        return f"Sweep({len(self):,} runs on {len(self.images):,} images, over {names or 'seeds'})"
 
 
-def _points(
-    method: Callable, grid: Mapping[str, Any], fixed: Mapping[str, Any], seeds: int
-) -> list[dict]:
-    known = set(inspect.signature(method).parameters) - {"key", "ids", "progress"}
+def _rows_of(classes: Labels, count: int, rows: np.ndarray) -> np.ndarray:
+    """These rows of the classes, which may be one for all images, or rows of another head's."""
+    values = without_tensors(classes)
+    if np.ndim(values) == 2:
+        return np.broadcast_to(values, (count, np.shape(values)[1]))[rows]
+    selected = check_per_image("classes", np.array(values, object), count)[rows]
+    has_names = any(isinstance(value, str) for value in selected)
+    return selected if has_names else np.array(selected.tolist())
+
+
+def _grid_points(grid: Mapping[str, Sequence[object] | AnyArray], seeds: int) -> list[Settings]:
+    """Every combination of the grid's values."""
     for name, values in grid.items():
-        if name not in known or name in fixed:
-            cause = "is both swept and fixed" if name in fixed else "is no setting to sweep"
-            raise ValueError(f"{name} {cause} in {method.__name__}.")
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise ValueError(f"The grid takes a list of values for {name}, not {values!r}.")
-    check_count(
-        "The number of settings × seeds", prod(map(len, grid.values())) * seeds, 1, MAX_CALLS
-    )
+    calls = prod(map(len, grid.values())) * seeds
+    check_count("The number of settings × seeds", calls, 1, MAX_CALLS)
     lists = [values.tolist() if hasattr(values, "tolist") else values for values in grid.values()]
     return [dict(zip(grid, point, strict=True)) for point in product(*lists)]
 
 
+def _batched_settings(method: Declaration, points: Sequence[Settings]) -> list[str]:
+    """The swept settings whose values can share one batch, as a number for each image."""
+
+    def is_batched(name: str) -> bool:
+        setting = method.settings.get(name)
+        takes_numbers = setting and setting.each_image and setting.each_image.rank == 0
+        are_numbers = all(point[name] is not None and not np.ndim(point[name]) for point in points)
+        return bool(takes_numbers) and are_numbers
+
+    return list(filter(is_batched, points[0]))
+
+
+def _batches(points: Sequence[Settings], batched: Sequence[str]) -> list[list[int]]:
+    """Group the indices of the points that differ only in the `batched` settings."""
+    if not batched:
+        return [[index] for index in range(len(points))]
+    groups = defaultdict(list)
+    for index, point in enumerate(points):
+        others = [value for name, value in point.items() if name not in batched]
+        groups[repr(others)].append(index)
+    return list(groups.values())
+
+
 def sweep(
-    method: Callable[..., Any],
+    method: Callable[..., Returned],
     model: Classifier,
-    images: Any,
-    classes: Any = None,
+    images: Images,
+    classes: Labels | None = None,
     *,
-    grid: Mapping[str, Sequence[Any]],
+    grid: Mapping[str, Sequence[object] | AnyArray],
     seeds: Sequence[int] = (0,),
     score: Callable[..., Scores] | None = None,
-    ids: Any = None,
+    ids: Ids | None = None,
     progress: Progress | None = None,
-    **fixed: Any,
-) -> Sweep:
-    """Run `method` for every combination of the grid's values, and every seed.
+    **fixed: object,
+) -> Sweep[Returned]:
+    """Run a method for every combination of the grid's values, and for every seed.
 
-    Each run equals a separate call, up to rounding, and numeric settings share one compiled
-    program. Weights, rates and radii run in one batch with the images.
+    Each run equals a separate call, up to rounding. Numeric settings share one compiled program,
+    and the values of a `PerImage` setting, such as a weight or a radius, run in one batch.
 
     Args:
-        method: Such as `pixel_mask`, `pgd` or `remove_patch`: a function with `key`, `ids` and
-            `progress` whose result has a row for each image.
-        classes: Its targets or labels.
+        method: A function such as `pixel_mask`, `pgd`, `robustness` or `remove_patch`, or your
+            own with the same signature.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        classes: The method's targets or labels. By default the predictions.
         grid: The values of each setting, such as `{"l1": [1, 2, 4], "tv": [10, 100]}`.
-        score: For explanations, `score_maps`, or a `functools.partial` of it.
-        fixed: The method's other settings.
+        seeds: Each is the `key` of one run at every point of the grid.
+        score: For explanations, `score_maps` or a `functools.partial` of it. By default nothing
+            is scored.
+        ids: (N,) whole numbers below 2**32. By default the images' positions.
+        progress: Called with the runs that are done, and the runs in all.
+        **fixed: The method's other settings.
+
+    Returns:
+        The result of every run. Its `table` lists them, and its `plot` shows them.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> swept = jp.sweep(jp.pgd, model, images, grid={"eps": [0.01, 0.1]}, steps=10)
+        >>> [run.result.success.tolist() for run in swept]
+        [[False, False], [True, True]]
     """
-    pixels, points = (
-        check_images(images, model.input_shape),
-        _points(method, grid, fixed, len(seeds)),
-    )
-    count, ids, per_image = len(pixels), check_ids(ids, len(pixels)), _PER_IMAGE.get(method, ())
+    pixels, declared = pixels_for(model, images), declaration_of(method)
+    count, ids = len(pixels), check_ids(ids, len(pixels))
+    for name in grid:
+        if name in fixed:
+            raise ValueError(f"{name} is both swept and fixed.")
+    declared.refuse_unknown([*grid, *fixed])
+    points = _grid_points(grid, len(seeds))
     calls = len(points) * len(seeds)
     check_memory(f"A sweep of {calls:,} runs on {count:,} images", 2 * calls * pixels.nbytes)
-    together = [name for name in grid if name in per_image and None not in list(grid[name])]
-    groups: dict[str, list[int]] = defaultdict(list)
-    for index, point in enumerate(points):
-        apart = [value for name, value in point.items() if name not in together]
-        groups[repr(apart if together else index)].append(index)
+    batched = _batched_settings(declared, points)
 
-    runs: dict[tuple[int, int], Run] = {}
-    for members, (place, seed) in product(groups.values(), enumerate(seeds)):
+    runs: dict[tuple[int, int], SweepRun[Returned]] = {}
+    for members, (seed_index, seed) in product(_batches(points, batched), enumerate(seeds)):
         rows = np.tile(np.arange(count), len(members))
-        settings = fixed | points[members[0]]
-        for name, value in settings.items():
-            if name in together:
-                settings[name] = np.repeat([points[index][name] for index in members], count)
-            elif name in per_image and np.ndim(value):
-                settings[name] = check_per_image(name, value, count)[rows]
-            elif name == "mask_init" and np.shape(value)[:-2] == (count,):
-                settings[name] = np.asarray(value)[rows]
-        given = [] if classes is None else [_rows_of(classes, count, rows)]
-        told = progress and share_of(progress, len(runs), len(members), calls)
-        found = method(
-            model, pixels[rows], *given, key=seed, ids=ids[rows], progress=told, **settings
+        settings = declared.for_rows(declared.bound | fixed | points[members[0]], count, rows)
+        for name in batched:
+            settings[name] = np.repeat([points[index][name] for index in members], count)
+        whole = declared.call(
+            model,
+            pixels[rows],
+            None if classes is None else _rows_of(classes, count, rows),
+            key=seed,
+            ids=ids[rows],
+            progress=part_of(progress, len(runs), len(members), calls),
+            **settings,
         )
-        found = jax.device_get(found)
-        for number, index in enumerate(members):
-            # A result of its own is left whole: not all its arrays need lead with the images.
-            own = (
-                take_rows(found, slice(number * count, (number + 1) * count)) if together else found
-            )
-            scores = jax.device_get(score(model, pixels, own, key=seed, ids=ids)) if score else None
-            runs[index, place] = Run(points[index], seed, own, scores)
+        whole = jax.device_get(whole)
+        for place, index in enumerate(members):
+            # A result without batch mates is left whole: its arrays need not lead with the images.
+            own_rows = slice(place * count, (place + 1) * count)
+            result = take_rows(whole, own_rows) if batched else whole
+            if isinstance(result, Result) and result.images is not None:
+                result = replace(result, images=pixels)  # one copy serves all runs
+            scores = score(model, pixels, result, key=seed, ids=ids) if score else None
+            runs[index, seed_index] = SweepRun(points[index], seed, result, jax.device_get(scores))
     return Sweep(pixels, [runs[place] for place in sorted(runs)])

@@ -1,6 +1,6 @@
 """Names for the types that many functions take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -18,7 +18,7 @@ class HasArrayInterface(Protocol):
     """What NumPy can read through `__array_interface__`, such as a PIL image."""
 
     @property
-    def __array_interface__(self) -> dict[str, object]: ...
+    def __array_interface__(self) -> Mapping[str, object]: ...
 
 
 class HasArrayMethod(Protocol):
@@ -27,8 +27,9 @@ class HasArrayMethod(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
-# (N, H, W, C) floats in [0, 1] or uint8: an array, a tensor, or a list of arrays or PIL images.
-Images: TypeAlias = AnyArray | HasArrayMethod | Sequence[HasArrayInterface | HasArrayMethod]
+_Readable: TypeAlias = HasArrayInterface | HasArrayMethod
+# (N, H, W, C) floats in [0, 1] or uint8, as an array, a tensor or a list; or PIL images.
+Images: TypeAlias = AnyArray | _Readable | Sequence[_Readable]
 # Class indices or names: one for all images, or one for each.
 Classes: TypeAlias = int | str | Sequence[int | str] | AnyArray | HasArrayMethod
 # Classes, or the rows of labels or values that a multi-label model or a regression takes.

@@ -71,7 +71,7 @@ def test_the_plain_form_has_weight_gradients_and_second_derivatives(model, modul
 
 def test_the_frozen_form_is_kept_but_never_stale(model, images):
     copy = jax.tree.map(lambda weight: weight, model)
-    assert copy.frozen() is copy.frozen()
+    assert copy.frozen().weights is copy.frozen().weights
     before = copy(images)
     copy.weights["6.bias"] += 1
     assert_close(copy(images), before + 1)

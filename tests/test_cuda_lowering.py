@@ -10,7 +10,7 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.model import classifier
+from jaxperturb.model import frozen
 from jaxperturb.model.graph.freeze import freeze
 from jaxperturb.runtime import compilation as compiled
 
@@ -65,7 +65,7 @@ def test_a_drivers_program_has_plain_convolutions_and_stays_on_the_card(name, ne
             jax.export.export(function, platforms=["cuda"])(*args, **static).mlir_module()
         )
 
-    monkeypatch.setattr(classifier, "freeze", freeze_for_card)
+    monkeypatch.setattr(frozen, "freeze", freeze_for_card)
     monkeypatch.setattr(compiled, "compile_for", export)
     with pytest.raises(_Exported) as exported:
         CALLS[name](jax.tree.map(lambda weight: weight, network))  # a copy without frozen forms

@@ -52,7 +52,7 @@ def test_other_methods_sweep_the_same_way(images, method, grid, field):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"grid": {"l2": [1]}}, "l2 is no setting"),
+        ({"grid": {"l2": [1]}}, "`l2` is not a setting"),
         ({"grid": {"l1": 1}}, "list of values"),
         ({"grid": {"l1": [1]}, "l1": 2}, "both swept and fixed"),
         ({"grid": {"l1": [1, -1]}}, "l1 is a number of at least 0"),

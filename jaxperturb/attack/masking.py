@@ -1,18 +1,20 @@
 """Signs of masked gradients, after Athalye, Carlini and Wagner (ICML 2018)."""
 
-from typing import Any
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxperturb.attack.attacker import Attacker, Best
 from jaxperturb.attack.norms import NORMS
-from jaxperturb.attack.search import Attacker, Found, succeeds
+from jaxperturb.attack.result import succeeds
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.runtime.chunks import map_chunks
 
 NOISE_TRIES = 8
+# The tries are numbered from here, far above the attacks' own attempts.
+_FIRST_TRY = 2**31
 # With fewer robust images than this, a level curve may well be chance.
 _PLATEAU_IMAGES = 20
 
@@ -20,35 +22,36 @@ _PLATEAU_IMAGES = 20
 @pytree
 class _Noise:
     key: Array
-    eps: Any
+    eps: np.float32
     norm: str = static(default="linf")
 
 
 @jax.jit
 def _add_noise(noise: _Noise, chunk: tuple[Array, Array]) -> Array:
-    ball = NORMS[noise.norm]
+    """Move each image to a random point on the surface of its ball."""
+    ball, (images, ids) = NORMS[noise.norm], chunk
 
     def one_image(image: Array, key: Array) -> Array:
-        furthest = noise.eps * ball.direction(ball.draw(key, image.shape))
-        return ball.project(image + furthest, image, noise.eps)
+        furthest = jnp.float32(noise.eps) * ball.direction(ball.draw(key, image.shape))
+        return ball.project(image + furthest, image, jnp.float32(noise.eps))
 
-    return jax.vmap(one_image)(chunk[0], sample_keys(noise.key, chunk[1]))
+    return jax.vmap(one_image)(images, sample_keys(noise.key, ids))
 
 
-def noise_flips(attacker: Attacker, norm: str, eps: np.float32, found: Found) -> np.ndarray:
-    """Which survivors random noise flips. Those examples are put into `found`."""
-    tasks, survivors = attacker.tasks, found.score < np.inf
+def noise_flips(attacker: Attacker, norm: str, eps: np.float32, best: Best) -> np.ndarray:
+    """Try random noise on the survivors, and return which it flips. Those go into `best`."""
+    tasks, survived_attacks = attacker.tasks, best.survives
     for number in range(NOISE_TRIES):
-        if not len(rows := np.flatnonzero(found.score < np.inf)):
+        rows = np.flatnonzero(best.survives)
+        if not len(rows):
             break
-        noise = _Noise(jax.random.fold_in(attacker.key, 2**31 + number), eps, norm)
+        noise = _Noise(jax.random.fold_in(attacker.key, _FIRST_TRY + number), eps, norm)
         arrays = tasks.image[rows], attacker.ids[rows]
         noisy = map_chunks(_add_noise, noise, arrays, attacker.capacity, size=attacker.chunk)
         logits = attacker.logits(noisy, rows)
         hits = succeeds(tasks.head, logits, tasks.target[rows], targeted=False)
-        found.adversarial[rows[hits]], found.logits[rows[hits]] = noisy[hits], logits[hits]
-        found.score[rows[hits]] = np.inf
-    return survivors & (found.score == np.inf)
+        best.confirm(rows[hits], noisy[hits], logits[hits])
+    return survived_attacks & ~best.survives
 
 
 def signs_of_masking(
@@ -69,10 +72,12 @@ def signs_of_masking(
     largest, survivors = eps.max(), robust[eps.argmax()].sum()
     if norm == "linf" and largest >= 0.5 and survivors:
         signs.append(f"{survivors} image(s) survive an eps that can turn them plain grey.")
-    halves = (eps > 0) & (eps <= largest / 2)
-    if survivors >= _PLATEAU_IMAGES and survivors < robust.sum(1).max():
-        for level in eps[halves & (robust.sum(1) == survivors)][:1]:
-            signs.append(
-                f"The accuracy stops falling: it is the same at {level:g} and {largest:g}."
-            )
+    robust_counts = robust.sum(1)
+    has_fallen = survivors < robust_counts.max()
+    # Radii of at most half the largest, at which no more images survive than at the largest.
+    plateau = eps[(eps > 0) & (eps <= largest / 2) & (robust_counts == survivors)]
+    if survivors >= _PLATEAU_IMAGES and has_fallen and len(plateau):
+        signs.append(
+            f"The accuracy stops falling: it is the same at {plateau[0]:g} and {largest:g}."
+        )
     return signs

@@ -1,7 +1,10 @@
-"""What the attacks share: the losses, the best point so far, and when to stop."""
+"""The base of attacks with noise: the losses, the best point so far, and when to stop."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,164 +12,285 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxperturb.attack.attacker import Record
 from jaxperturb.attack.norms import NORMS, Norm, NormName
+from jaxperturb.attack.result import Attack
+from jaxperturb.attack.search import run_attack
 from jaxperturb.checks import check_choice, check_count, check_number
-from jaxperturb.engine.loop import MAX_STEPS
-from jaxperturb.engine.method import State, Task, Terms
-from jaxperturb.engine.slots import StoppingMethod
+from jaxperturb.engine.method import State, Terms, strongly_typed
+from jaxperturb.engine.search import SearchMethod
+from jaxperturb.engine.settings import MAX_STEPS, EachImage
+from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.types import AnyArray, Ids, Images, Key, Labels, Progress, PyTree
 
-LossName = Literal["cross-entropy", "margin", "dlr"]
+LossName: TypeAlias = Literal["cross-entropy", "margin", "dlr"]
+# A radius in pixels of [0, 1], or one for each image. `check_eps` checks it against the norm.
+Radius: TypeAlias = Annotated[float | Sequence[float] | AnyArray, EachImage()]
 LOSSES: tuple[str, ...] = get_args(LossName)
-# Enough that another batch size, kernel or framework does not undo a success.
-STOP_MARGIN = 0.02
+_CROSS_ENTROPY, _MARGIN, _DLR = range(len(LOSSES))
+MAX_RESTARTS = 10_000
+# DLR aims at this many of the next likeliest classes in turn.
+DLR_TARGETS = 9
+# The start's key is folded with this for the steps, so that they share no noise with the start.
+_STEP_NOISE = 2**31
 
 
-class Record(NamedTuple):
-    """What one image's attack has seen.
+class Step(NamedTuple):
+    """What the model has said of the current point, for `AttackMethod.move`.
 
     Attributes:
-        best: The parameters with the highest `score`: the margin with early exit, else the loss.
-        seen: The points measured, the start included.
-        won: Whether it has succeeded by enough to stop.
-        nonfinite: Whether a loss or gradient was NaN or infinite.
-        flat: Whether the latest gradient was zero everywhere.
+        number: How many updates came before this one.
+        gain: Minus the loss. The attack wants it high.
+        ascent: (H, W, C) the gradient of the gain. It is zeros if the method needs no gradient.
+        margin: The attack's lead in logits. It is positive exactly where the point succeeds.
+        key: A JAX key for this image and this step alone.
     """
 
-    best: Array
-    score: Array
-    seen: Array
-    won: Array
-    nonfinite: Array
-    flat: Array
+    number: Array
+    gain: Array
+    ascent: Array
+    margin: Array
+    key: Array
 
 
 @pytree
-class AttackMethod(StoppingMethod):
-    """The parameters are the adversarial image, and `task.data["eps"]` is the radius.
+class AttackMethod(SearchMethod):
+    """The base of attacks within a radius. A subclass defines `move`, and perhaps `start_memory`.
+
+    The parameters are the adversarial image, and `task.data["eps"]` is the radius. The base keeps
+    the best point, stops each image on success, and does restarts, 8-bit rounding and EOT. An
+    attack without gradients sets `needs_gradient = False`, and draws its moves from `step.key`.
 
     Attributes:
-        steps: The number of updates.
+        steps: The most updates in one attempt.
+        loss: "cross-entropy", "margin" or "dlr". It is stored as an index, so that all three share
+            one compiled program.
+        target_rank: For DLR, which class to aim at: 0 is the likeliest after the label.
+        early_exit: Whether to keep the point of highest margin, and stop once it passes `margin`.
+            Otherwise every step runs, and the point of highest gain is kept.
+        margin: The lead in logits at which an image stops. The default is enough that another
+            batch size, kernel or framework does not undo a success.
         targeted: Whether `task.target` is the class to reach, or the one to leave.
-        objective: An index into `LOSSES`. It is a number so that all share one compiled program.
-        rival: For DLR, the rank of the class to aim at: 0 is the likeliest after the label.
-        early_exit: Whether to keep the point of highest margin, and stop at `stop_margin`.
+        norm: "linf" or "l2".
         quantize: Whether the model sees the image rounded to 8 bits.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> @jp.pytree
+        ... class FastGradient(jp.AttackMethod):
+        ...     def move(self, x, memory, task, step):
+        ...         return x + 2 * task.data["eps"] * self.ball.direction(step.ascent), memory
+        >>> FastGradient(steps=1).attack(model, images, eps=[0.01, 0.1]).success.tolist()
+        [False, True]
     """
 
     steps: int = 40
-    objective: int = 0
-    rival: int = 0
+    loss: LossName | int = "cross-entropy"
+    target_rank: int = 0
     early_exit: bool = True
-    stop_margin: float = STOP_MARGIN
+    margin: float = 0.02
     targeted: bool = static(default=False)
     norm: NormName = static(default="linf")
     quantize: bool = static(default=False)
 
     takes_labels = True
 
-    @property
-    def ball(self) -> Norm:
-        return NORMS[self.norm]
+    def __post_init__(self) -> None:
+        if isinstance(self.loss, str):
+            check_choice("loss", self.loss, LOSSES)
+            object.__setattr__(self, "loss", LOSSES.index(self.loss))
 
-    def check(self) -> None:
-        """Refuse settings out of range. They must be concrete, so this is for the host."""
-        check_count("steps", self.steps, 0, MAX_STEPS)
-        check_number("margin", self.stop_margin)
-        check_choice("norm", self.norm, NORMS)
+    # What a subclass defines.
 
-    def memory(self, x: Array, task: Task) -> Any:
-        """What `move` carries from step to step, at the start."""
+    def move(self, x: Array, memory: PyTree, task: Task, step: Step) -> tuple[Array, PyTree]:
+        """Return the next point after `x`, and the memory for the next step.
+
+        The base projects the point onto the ball and onto [0, 1].
+        """
+        raise NotImplementedError
+
+    def start_memory(self, x: Array, task: Task) -> PyTree:
+        """Return what `move` carries from step to step, for the first point `x`."""
         return ()
 
-    def move(
-        self, x: Array, memory: Any, task: Task, ascent: Array, gain: Array, step: Array
-    ) -> tuple[Array, Any]:
-        """The next point, from this one's `gain` (minus the loss) and its gradient `ascent`."""
-        raise NotImplementedError
+    def start(self, task: Task, key: Array) -> Array:
+        """Return the first point. By default it is uniform in the ball."""
+        return task.image + task.data["eps"] * self.ball.draw(key, task.image.shape)
+
+    def has_won(self, terms: Terms) -> Array:
+        """Whether a point succeeds by enough to stop."""
+        return terms["margin"] > self.margin
+
+    def score(self, x: Array, task: Task, terms: Terms) -> Array:
+        """Rank a point. The attack returns the one with the highest score."""
+        return jnp.where(self.early_exit, terms["margin"], -terms["loss"])
+
+    def default_eps(self, image_shape: Sequence[int]) -> float:
+        """The radius for a caller who gives none."""
+        return 8 / 255
+
+    # What a subclass uses.
+
+    @property
+    def ball(self) -> Norm:
+        """The norm's own `direction`, `project`, `draw` and `sizes`."""
+        return NORMS[self.norm]
+
+    def project(self, params: Array, task: Task) -> Array:
+        """Return the nearest point that is within the radius and in [0, 1]."""
+        return self.ball.project(params, task.image, task.data["eps"])
+
+    def attack(
+        self,
+        model: Classifier,
+        images: Images,
+        labels: Labels | None = None,
+        *,
+        eps: Radius | None = None,
+        restarts: int = 1,
+        noise_samples: int | None = None,
+        key: Key = 0,
+        ids: Ids | None = None,
+        progress: Progress | None = None,
+        chunk_size: int | None = None,
+        **changes: object,
+    ) -> Attack:
+        """Attack every image, on the host or under your own `jit`.
+
+        Args:
+            model: The classifier.
+            images: (N, H, W, C) floats in [0, 1] or uint8.
+            labels: Class indices or names, one or one for each image. By default the predictions.
+            eps: The radius in pixels of [0, 1], one or one for each image. By default 8/255.
+            restarts: The number of attempts, each from a new start.
+            noise_samples: The draws that a stochastic model's gradient is averaged over (EOT). By
+                default 16.
+            key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
+            ids: (N,) whole numbers below 2**32. By default the images' positions.
+            progress: Called with the attempts that are done and those in all, over all images.
+            chunk_size: The images that run together. By default chosen for the model and device.
+            **changes: Other values for the method's fields, such as `targeted` or `norm`.
+
+        Returns:
+            Each image's best point, with a verdict from a fresh forward pass.
+        """
+        method, unknown = self.from_arguments(vars(self) | changes)
+        if unknown:
+            raise ValueError(f"`{min(unknown)}` is not a setting of {type(self).__name__}.")
+        options = restarts, noise_samples, key, ids, progress, chunk_size
+        return run_attack(method, model, images, labels, eps, *options)
 
     def init(
         self,
         model: Classifier,
-        image: Array,
-        target: Array | int | None = None,
+        image: ArrayLike,
+        target: ArrayLike | None = None,
         key: Array | None = None,
-        data: Any = None,
+        data: PyTree = None,
         *,
-        eps: ArrayLike = 8 / 255,
+        eps: ArrayLike | None = None,
     ) -> State:
-        return super().init(model, image, target, key, {"eps": jnp.float32(eps)})
+        """Make the state before the first step.
+
+        Args:
+            model: The classifier.
+            image: One (H, W, C) image of floats in [0, 1].
+            target: The label to leave, or with `targeted` to reach. By default the prediction.
+            key: A JAX key, for the random start. By default that of seed 0.
+            data: Not used.
+            eps: The radius in pixels of [0, 1]. By default 8/255.
+
+        Returns:
+            The state to give to `step`. Its `params` are the current adversarial image.
+        """
+        radius = self.default_eps(np.shape(image)) if eps is None else eps
+        return super().init(model, image, target, key, {"eps": jnp.float32(radius)})
+
+    # What the search calls.
+
+    def attempts(self, restarts: int, model: Classifier, shape: Sequence[int]) -> list[Self]:
+        """Return a checked method for each restart, and with DLR for each target class too."""
+        check_count("steps", self.steps, 0, MAX_STEPS)
+        check_count("restarts", restarts, 1, MAX_RESTARTS)
+        check_number("margin", self.margin)
+        check_choice("norm", self.norm, NORMS)
+        ranks = 1
+        if self.loss == _DLR:
+            if self.targeted:
+                raise ValueError("DLR chooses its own targets. Aim with cross-entropy or margin.")
+            ranks = min(DLR_TARGETS, model.head(shape).ways_to_lose(model.class_count(shape)))
+        # One lucky draw of a stochastic model's noise is no reason to stop.
+        margin = np.inf if model.stochastic else self.margin
+        common = replace(self, margin=margin, early_exit=bool(self.early_exit))
+        return [strongly_typed(replace(common, target_rank=r)) for r in range(ranks)] * restarts
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         leads = task.head.leads(task.logits, task.target)
-        rank = jnp.int32(self.rival) % jnp.maximum(jnp.isfinite(leads).sum(), 1)
-        return replace(task, data=task.data | {"rival": jnp.argsort(leads)[rank]})
+        rank = jnp.int32(self.target_rank) % jnp.maximum(jnp.isfinite(leads).sum(), 1)
+        return replace(task, data=task.data | {"dlr_target": jnp.argsort(leads)[rank]})
 
     def begin(self, model: Classifier, task: Task, key: Array) -> State:
         task = self.prepare(model, task)
-        x, no = self.start(task, key), jnp.bool(False)
-        record = Record(x, jnp.float32(-np.inf), jnp.int32(0), no, no, no)
-        return State(task, x, (record, self.memory(x, task)))
+        step_key = jax.random.key_data(jax.random.fold_in(key, _STEP_NOISE))
+        task = replace(task, data=task.data | {"step_key": step_key})
+        method = self.for_image(task)
+        x = method.project(method.start(task, key), task)
+        return State(task, x, (Record.at_start(x), method.start_memory(x, task)))
 
-    def start(self, task: Task, key: Array) -> Array:
-        return self.project(
-            task.image + task.data["eps"] * self.ball.draw(key, task.image.shape), task
-        )
-
-    def project(self, params: Array, task: Task) -> Array:
-        return self.ball.project(params, task.image, task.data["eps"])
-
-    def perturb(self, params: Array, task: Task, noise: Any) -> Array:
+    def perturb(self, params: Array, task: Task, noise: PyTree) -> Array:
         return self.ball.quantize(params, task.image, task.data["eps"]) if self.quantize else params
 
     def terms(self, logits: Array, task: Task) -> Terms:
-        """Both are positive where the attack is ahead, and "margin" exactly where it succeeds."""
+        """The margin and the log-odds, both positive where the attack is ahead."""
         sign = 1 if self.targeted else -1
         return {
             "margin": sign * task.head.label_margin(logits, task.target),
             "log_odds": sign * task.head.label_log_odds(logits, task.target),
         }
 
-    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
+    def sample_loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         """Minus the gain.
 
         Cross-entropy is measured as the log-odds. Its gradient has the same direction, and does
         not underflow where the model is sure.
         """
         terms = self.terms(logits, task)
-        dlr = task.head.targeted_gain(logits, task.target, task.data["rival"])
-        other = jnp.where(self.objective == 1, terms["margin"], dlr)
-        return -jnp.where(self.objective == 0, terms["log_odds"], other), terms
-
-    def has_won(self, terms: Terms) -> Array:
-        return terms["margin"] > self.stop_margin
+        dlr = task.head.targeted_gain(logits, task.target, task.data["dlr_target"])
+        gain = jnp.where(self.loss == _MARGIN, terms["margin"], dlr)
+        return -jnp.where(self.loss == _CROSS_ENTROPY, terms["log_odds"], gain), terms
 
     def update(self, state: State, gradient: Array, terms: Terms) -> tuple[State, Terms]:
         record, memory = state.optimizer_state
-        x, gain = state.params, -terms["loss"]
-        # Flat, since XLA is slow to reduce over an axis of 3.
-        flat = jax.lax.optimization_barrier(gradient.ravel())
-        total = jnp.abs(flat).sum()
-        ascent = jnp.where(jnp.isfinite(flat), -flat, 0).reshape(x.shape)
+        task, x, gain = state.task, state.params, -terms["loss"]
+        # Flattened, since XLA is slow to reduce over an axis of 3.
+        flattened = materialize(gradient.ravel())
+        gradient_size = jnp.abs(flattened).sum()
+        ascent = jnp.where(jnp.isfinite(flattened), -flattened, 0).reshape(x.shape)
+        key = jax.random.fold_in(jax.random.wrap_key_data(task.data["step_key"]), record.points)
+        step = Step(record.points, gain, ascent, terms["margin"], key)
+        moved, memory = self.move(x, memory, task, step)
 
-        score = jnp.where(self.early_exit, terms["margin"], gain)
+        score = self.score(x, task, terms)
         won = self.early_exit & self.has_won(terms)
-        better = won | (score > record.score)
-        moved, memory = self.move(x, memory, state.task, ascent, gain, record.seen)
+        is_better = won | (score > record.score)
         record = Record(
-            best=jnp.where(better, x, record.best),
-            score=jnp.where(better, score, record.score),
-            seen=record.seen + 1,
+            best=jnp.where(is_better, x, record.best),
+            score=jnp.where(is_better, score, record.score),
+            points=record.points + 1,
             won=won,
-            nonfinite=record.nonfinite | ~jnp.isfinite(total + gain),
-            flat=total == 0,
+            nonfinite=record.nonfinite | ~jnp.isfinite(gradient_size + gain),
+            zero_gradient=(gradient_size == 0) & self.needs_gradient,
         )
-        return State(state.task, moved, (record, memory)), terms
+        return State(task, self.project(moved, task), (record, memory)), terms
 
     def is_done(self, state: State) -> Array:
         record, _ = state.optimizer_state
-        return record.won | (record.seen > self.steps)
+        return record.won | (record.points > self.steps)
 
     def finish(self, params: Array, task: Task) -> Array:
         return jnp.where(task.data["eps"] > 0, self.perturb(params, task, None), task.image)
@@ -175,3 +299,37 @@ class AttackMethod(StoppingMethod):
         """The record, with the adversarial image as `best`."""
         record, _ = state.optimizer_state
         return record._replace(best=self.finish(record.best, state.task))
+
+
+@pytree
+class LeastDistanceAttack(AttackMethod):
+    """The base of attacks that look for each image's nearest adversarial example.
+
+    A subclass defines `move`. The search starts at the image and takes all its steps, and the
+    result is the nearest point that succeeded. By default no radius limits it.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> @jp.pytree
+        ... class SmallSteps(jp.LeastDistanceAttack):
+        ...     def move(self, x, memory, task, step):
+        ...         return x + 0.02 * self.ball.direction(step.ascent), memory
+        >>> SmallSteps(steps=10).attack(model, images)
+        Attack(2 images: 2 succeeded, median distance 0.06)
+    """
+
+    early_exit: bool = False
+
+    def default_eps(self, image_shape: Sequence[int]) -> float:
+        return float(self.ball.sizes(np.ones((1, *image_shape)))[0])
+
+    def start(self, task: Task, key: Array) -> Array:
+        return task.image
+
+    def score(self, x: Array, task: Task, terms: Terms) -> Array:
+        """Successes are positive, the nearest highest. Failures are negative, by their margin."""
+        (distance,) = self.ball.sizes((self.perturb(x, task, None) - task.image)[None])
+        closeness = 1 / (distance + np.finfo(np.float32).eps)
+        return jnp.where(self.has_won(terms), closeness, -jax.nn.softplus(-terms["margin"]))

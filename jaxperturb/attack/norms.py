@@ -1,20 +1,26 @@
-"""A norm is a start, a direction and a projection, for one image."""
+"""The norms that bound an attack. Each gives a random start, a step direction and a projection."""
 
-from typing import Any, Literal
+from math import prod
+from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxperturb.model.heads import Arr
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.noise import normal, uniform
 
-NormName = Literal["linf", "l2"]
+NormName: TypeAlias = Literal["linf", "l2"]
+# The steps from black to white in an 8-bit image.
 LEVELS = 255
 # 8/255 in float32, times 255, may fall just short of 8.
 _SLACK = 1e-4
 
 
 class Norm:
-    def sizes(self, deltas: Any) -> Any:
+    """A ball around one (H, W, C) image."""
+
+    def sizes(self, deltas: Arr) -> Arr:
         """The norm of each row of a NumPy or JAX array."""
         raise NotImplementedError
 
@@ -35,7 +41,7 @@ class Norm:
         raise NotImplementedError
 
     def project(self, x: Array, image: Array, eps: Array) -> Array:
-        """Onto the ball and then onto [0, 1], which does not leave the ball."""
+        """Project onto the ball, and then onto [0, 1]. The second step does not leave the ball."""
         return jnp.where(eps > 0, jnp.clip(self.shrink(x, image, eps), 0, 1), image)
 
     def quantize(self, x: Array, image: Array, eps: Array) -> Array:
@@ -46,8 +52,8 @@ class Norm:
 
 
 class Linf(Norm):
-    def sizes(self, deltas: Any) -> Any:
-        return abs(deltas.reshape(len(deltas), -1)).max(1)
+    def sizes(self, deltas: Arr) -> Arr:
+        return deltas.__array_namespace__().abs(deltas.reshape(len(deltas), -1)).max(1)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         return 2 * uniform(key, shape) - 1
@@ -63,20 +69,20 @@ class Linf(Norm):
 
 
 class L2(Norm):
-    def sizes(self, deltas: Any) -> Any:
+    def sizes(self, deltas: Arr) -> Arr:
         return (deltas.reshape(len(deltas), -1) ** 2).sum(1) ** 0.5
 
     def _size(self, delta: Array) -> Array:
-        return self.sizes(lax.optimization_barrier(delta.ravel())[None])[0]
+        return self.sizes(materialize(delta.ravel())[None])[0]
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        # Uniform on a sphere of two more dimensions, without those two, is uniform in the ball.
-        count = shape[0] * shape[1] * shape[2]
+        # Dropping two coordinates of a uniform point on a sphere gives a uniform point in the ball.
+        count = prod(shape)
         return self.direction(normal(key, (count + 2,)))[:count].reshape(shape)
 
     def direction(self, gradient: Array) -> Array:
         # Scaled first, or the squares of a tiny gradient would underflow.
-        largest = jnp.abs(lax.optimization_barrier(gradient.ravel())).max()
+        largest = jnp.abs(materialize(gradient.ravel())).max()
         scaled = gradient / jnp.where(largest > 0, largest, 1)
         return scaled / jnp.where(largest > 0, self._size(scaled), 1)
 
@@ -87,12 +93,12 @@ class L2(Norm):
     def round_levels(self, levels: Array, eps: Array) -> Array:
         """Rounding toward 0 always fits. Bisect for the most rounding up that still does."""
 
-        def rounded(lift: Array) -> Array:
-            return jnp.sign(levels) * jnp.floor(jnp.abs(levels) + lift)
+        def rounded(round_up: Array) -> Array:
+            return jnp.sign(levels) * jnp.floor(jnp.abs(levels) + round_up)
 
-        def refine(index: Array, lift: Array) -> Array:
-            trial = lift + 0.5 ** (index + 1)
-            return jnp.where(self._size(rounded(trial)) <= eps, trial, lift)
+        def refine(index: Array, round_up: Array) -> Array:
+            trial = round_up + 0.5 ** (index + 1)
+            return jnp.where(self._size(rounded(trial)) <= eps, trial, round_up)
 
         return rounded(lax.fori_loop(0, 10, refine, jnp.float32(0)))
 

@@ -1,6 +1,6 @@
 """Trying a patch on images, at random places or at given ones."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax
 import numpy as np
@@ -8,39 +8,56 @@ from jax import Array
 
 from jaxperturb.attack.patch import Patch
 from jaxperturb.attack.placement import (
+    Corners,
     check_corners,
     check_moves,
     covered_box,
     draw_placement,
     paste,
 )
-from jaxperturb.checks import check_ids, check_images, check_key, round_to_8_bit
+from jaxperturb.checks import check_ids, check_key, round_to_8_bit
+from jaxperturb.engine.result import Result, origin
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
 from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.types import AnyArray, Ids, Images, Key, PyTree
 
 
 @pytree
-class PatchTrial:
-    """One row for each image in every array.
+class PatchTrial(Result):
+    """Patched images, with one row for each image in every array.
 
     Attributes:
         patched: (N, H, W, C) on the 8-bit grid, so that a PNG holds them exactly.
         box: (N, 4) top, left, bottom and right of the patch, half-open.
         logits, predictions: From a forward pass on `patched`.
         success: (N,) whether `predictions` is the patch's target.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> jp.try_patch(model, images, jp.train_patch(model, images, 2, size=4, steps=10))
+        PatchTrial(2 images: 2 succeeded)
     """
 
-    patched: Array
-    box: Array
-    logits: Array
-    predictions: Array
-    success: Array
+    patched: AnyArray
+    box: AnyArray
+    logits: AnyArray
+    predictions: AnyArray
+    success: AnyArray
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return self.success.shape
+
+    def _summary(self) -> str:
+        return f"{np.count_nonzero(self.success):,} succeeded"
 
 
 @jax.jit
-def _place_chunk(shared: tuple[Any, ...], chunk: tuple[Any, ...]) -> tuple[Array, Array]:
+def _place_chunk(shared: PyTree, chunk: PyTree) -> tuple[Array, Array]:
     (mask, moves, key), (images, patches, corners, ids) = shared, chunk
     size = images.shape[1], images.shape[2]
 
@@ -54,23 +71,41 @@ def _place_chunk(shared: tuple[Any, ...], chunk: tuple[Any, ...]) -> tuple[Array
 
 def try_patch(
     model: Classifier,
-    images: Any,
+    images: Images,
     patch: Patch,
     *,
-    corners: Any = None,
-    max_angle: float = 0,
-    scales: tuple[float, float] = (1, 1),
-    key: Array | int = 0,
-    ids: Any = None,
+    corners: Corners | None = None,
+    max_angle: float = 0.0,
+    scales: tuple[float, float] = (1.0, 1.0),
+    key: Key = 0,
+    ids: Ids | None = None,
 ) -> PatchTrial:
-    """Put the patch on each image, and classify it. `patch` is one, or one for each image.
+    """Put a patch on each image, and classify it.
 
     Args:
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        patch: One patch, or one for each image.
         corners: (row, column), one or one for each image. By default uniformly random.
-        max_angle, scales: As in `train_patch`.
-        key, ids: An image's placement depends only on them, as in `optimize`.
+        max_angle: The patch is turned by up to this many degrees either way.
+        scales: The least and the most that the patch is scaled by.
+        key: A seed or a JAX key. A placement depends only on it and on the image's id.
+        ids: (N,) whole numbers below 2**32. By default the images' positions.
+
+    Returns:
+        The patched images, where the patch lies, and whether it brought about its target.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> blue = np.tile(np.float32([0, 0, 1]), (4, 4, 1))
+        >>> patch = jp.Patch(blue, np.ones((4, 4), np.float32), np.array(2), {})
+        >>> trial = jp.try_patch(model, images, patch, corners=(1, 2))
+        >>> trial.box[0].tolist(), trial.success.tolist()
+        ([1, 2, 5, 6], [True, True])
     """
-    pixels = check_images(images, model.input_shape)
+    pixels = pixels_for(model, images)
     count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
     targets = np.asarray(patch.target)
     if patch.pixels.ndim == 3:
@@ -89,6 +124,6 @@ def try_patch(
     patched = round_to_8_bit(patched.clip(0, 1))
     logits = np.asarray(model(patched, key=key, ids=ids))
     head = model.head(pixels.shape[1:])
-    success = head.agrees(logits, targets)
-    fields: tuple[Any, ...] = patched, box, logits, head.predict(logits), success
-    return jax.device_put(PatchTrial(*fields))
+    predictions, success = head.predict(logits), head.agrees(logits, targets)
+    trial = PatchTrial(patched, box, logits, predictions, success, **origin(model, pixels))
+    return trial.on_device()

@@ -1,106 +1,110 @@
 """Projected gradient descent (Madry, Makelov, Schmidt, Tsipras and Vladu, ICLR 2018)."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.attack.method import STOP_MARGIN, AttackMethod, LossName
+from jaxperturb.attack.method import AttackMethod, LossName, Radius, Step
 from jaxperturb.attack.norms import NormName
-from jaxperturb.attack.search import Attack, attack_with
-from jaxperturb.checks import check_numbers, is_traced
-from jaxperturb.engine.method import Task
+from jaxperturb.attack.result import Attack
+from jaxperturb.engine.declaration import declare
+from jaxperturb.engine.settings import PerImage, Samples, Steps
+from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.pytrees import pytree
-from jaxperturb.types import Progress
+from jaxperturb.pytrees import per_image, pytree
+from jaxperturb.types import Ids, Images, Key, Labels, Progress, PyTree
 
 
 @pytree
 class PGD(AttackMethod):
-    """x ← project(x + step · direction(∇gain)), from a uniform point of the ball.
+    """PGD at the pure level: x ← project(x + step size · direction(∇gain)), from a random start.
 
-    Without a `step_size`, the step falls from eps toward 0 along half a cosine.
+    The fields are settings of `pgd`, which documents them. Use `init` and `step` on one image,
+    under your own `jit` or `vmap`.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> method = jp.PGD(step_size=0.2, targeted=True)
+        >>> state, terms = method.step(model, method.init(model, images[0], 2, eps=0.1))
+        >>> int(model.apply(state.params).argmax())
+        2
     """
 
-    step_size: float | None = None
+    step_size: float | None = per_image(default=None)
 
-    per_image = ("step_size",)
-
-    def check(self) -> None:
-        super().check()
-        if self.step_size is not None and not is_traced(self.step_size):
-            check_numbers("step_size", self.step_size)
-
-    def move(
-        self, x: Array, memory: Any, task: Task, ascent: Array, gain: Array, step: Array
-    ) -> tuple[Array, Any]:
+    def move(self, x: Array, memory: PyTree, task: Task, step: Step) -> tuple[Array, PyTree]:
         size = self.step_size
         if size is None:
-            size = task.data["eps"] * (1 + jnp.cos(np.pi * step / jnp.maximum(self.steps, 1))) / 2
-        return self.project(x + size * self.ball.direction(ascent), task), memory
+            angle = np.pi * step.number / jnp.maximum(self.steps, 1)
+            size = task.data["eps"] * (1 + jnp.cos(angle)) / 2
+        return x + size * self.ball.direction(step.ascent), memory
 
 
+@declare(search=PGD, variants={"pgd-margin": {"loss": "margin"}})
 def pgd(
     model: Classifier,
-    images: Any,
-    labels: Any = None,
+    images: Images,
+    labels: Labels | None = None,
     *,
-    key: Array | int = 0,
-    eps: Any = 8 / 255,
-    steps: int = 40,
-    step_size: float | None = None,
+    eps: Radius = 8 / 255,
+    steps: Steps = 40,
+    step_size: PerImage | None = None,
     restarts: int = 1,
     norm: NormName = "linf",
     loss: LossName = "cross-entropy",
     targeted: bool = False,
     early_exit: bool = True,
-    margin: float = STOP_MARGIN,
-    noise_samples: int | None = None,
+    margin: float = 0.02,
+    noise_samples: Samples | None = None,
     quantize: bool = False,
-    ids: Any = None,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
-    chunk_size: int | None = None,
+    chunk_size: Samples | None = None,
 ) -> Attack:
-    """Search within eps of each image for one that the model gets wrong.
+    """Search within eps of each image for one that the model gets wrong (Madry et al., 2018).
 
-    It also runs under `jit`, `vmap` and `grad`, as one batch. Its result is then a constant to
-    the gradient, and traced values are not checked.
+    `eps` and `step_size` may have one value for each image. The function also runs under `jit`,
+    `vmap` and `grad`, as one batch. Its result is then a constant to the gradient, and traced
+    values are not checked.
 
     Args:
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
         labels: Class indices or names, one or one for each image. By default the predictions.
             With `targeted` they are the classes to reach. A multi-label model also takes
             (N, labels) rows of 1 and 0, and a regression takes (N, outputs) values.
-        eps: The radius in pixels of [0, 1]: one, or one for each image.
-        step_size: A constant step. By default it falls from eps toward 0.
-        restarts: The number of random starts.
-        norm: "linf" or "l2".
+        eps: The radius, with pixels from 0 to 1.
+        steps: The most updates in one attempt.
+        step_size: A constant step. By default it falls from eps toward 0, along half a cosine.
+        restarts: The number of attempts, each from a new random start.
+        norm: The norm of the radius: "linf" or "l2".
         loss: "cross-entropy", "margin", or "dlr" against each of the 9 next likeliest classes.
-        early_exit: Stop an image once it succeeds by `margin` logits. Without it every step runs,
-            and the point of highest loss is returned, as training and transfer attacks need.
-        noise_samples: The draws that a stochastic model's gradient is averaged over, by default 16.
+        targeted: Whether to reach the labels, instead of leaving them.
+        early_exit: Stop an image once it succeeds. Otherwise every step runs, and the point of
+            highest loss is returned, as training and transfer attacks need.
+        margin: The lead in logits that counts as enough to stop.
+        noise_samples: The draws that a stochastic model's gradient is averaged over (EOT). By
+            default 16.
         quantize: Search among 8-bit images only, so that saving the result does not change it.
-        key, ids, chunk_size: As in `optimize`.
-        progress: Called with the attempts done and to do, over all images.
+        key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
+        ids: (N,) whole numbers below 2**32. By default the images' positions.
+        progress: Called with the attempts that are done and those in all, over all images.
+        chunk_size: The images that run together. By default chosen for the model and device.
+
+    Returns:
+        The (N, H, W, C) adversarial images, with verdicts from a fresh forward pass.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> jp.pgd(model, images, eps=[0.01, 0.1]).success.tolist()
+        [False, True]
     """
-    method = PGD(
-        steps=steps,
-        step_size=step_size,
-        norm=norm,
-        targeted=targeted,
-        early_exit=early_exit,
-        stop_margin=margin,
-        quantize=quantize,
-    )
-    options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}
-    return attack_with(
-        method,
-        model,
-        images,
-        labels,
-        eps=eps,
-        loss=loss,
-        restarts=restarts,
-        noise_samples=noise_samples,
-        **options,
-    )
+    method, options = PGD.from_arguments(locals())
+    return method.attack(**options)

@@ -1,201 +1,139 @@
-"""Accuracy and flip rate over a list of eps, as the worst case over several attacks."""
+"""Accuracy and flip rate over a list of radii, as the worst case over several attacks."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from jaxperturb.attack.apgd import APGD
-from jaxperturb.attack.masking import noise_flips, signs_of_masking
-from jaxperturb.attack.method import AttackMethod
-from jaxperturb.attack.norms import NormName
-from jaxperturb.attack.pgd import PGD
-from jaxperturb.attack.search import (
-    Attacker,
-    Found,
-    attempts_of,
-    check_eps,
-    check_samples,
-)
-from jaxperturb.checks import check_choice, check_ids, check_images, check_key
-from jaxperturb.engine.loop import make_tasks
+from jaxperturb.attack.attacker import Attacker, Best
+from jaxperturb.attack.curve import Robustness
+from jaxperturb.attack.ensemble import AttackChoice, Ensemble, check_settings, find_attacks
+from jaxperturb.attack.masking import noise_flips
+from jaxperturb.attack.norms import NORMS, NormName
+from jaxperturb.attack.search import check_eps, check_samples
+from jaxperturb.checks import check_choice, check_ids, check_key
+from jaxperturb.engine.declaration import Settings
+from jaxperturb.engine.result import origin
+from jaxperturb.engine.task import make_tasks
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.pytrees import pytree, static
-from jaxperturb.runtime.chunks import share_of
-from jaxperturb.types import Progress
-
-ATTACKS: dict[str, Sequence[tuple[AttackMethod, str]]] = {
-    "auto": [(APGD(), "cross-entropy"), (APGD(), "dlr")],
-    "pgd": [(PGD(), "cross-entropy")],
-    "pgd-margin": [(PGD(), "margin")],
-    "apgd-ce": [(APGD(), "cross-entropy")],
-    "apgd-t": [(APGD(), "dlr")],
-}
-
-
-@pytree
-class Robustness:
-    """E radii in the order given, and N images. Shares are fractions, not percent.
-
-    Attributes:
-        eps: (E,).
-        robust: (E, N) whether an image is right when clean and under every attack.
-        flipped: (E, N) whether an attack changed its prediction from the clean one.
-        correct, predictions: (N,) on the clean images.
-        adversarial: (N, H, W, C), the example at the smallest eps that flips it, or the image.
-        adversarial_predictions: (N,) of `adversarial`.
-        nonfinite: (E, N) whether a NaN or infinite gradient kept it from counting as robust.
-        zero_gradient: (N,) whether an attack that it survived ended on a gradient of zero.
-        flipped_by_noise: (N,) whether random noise flipped it after every attack had failed.
-    """
-
-    eps: Array
-    robust: Array
-    flipped: Array
-    correct: Array
-    predictions: Array
-    adversarial: Array
-    adversarial_predictions: Array
-    nonfinite: Array
-    zero_gradient: Array
-    flipped_by_noise: Array
-    norm: str = static(default="linf")
-
-    @property
-    def accuracy(self) -> np.ndarray:
-        """(E,) robust accuracy."""
-        return np.asarray(self.robust).mean(1)
-
-    @property
-    def flip_rate(self) -> np.ndarray:
-        """(E,) the share of all images that were flipped."""
-        return np.asarray(self.flipped).mean(1)
-
-    @property
-    def clean_accuracy(self) -> float:
-        return float(np.asarray(self.correct).mean())
-
-    @property
-    def warnings(self) -> list[str]:
-        """Signs that the gradients are masked, and so that the accuracy may be too high."""
-        flags = self.robust, self.nonfinite, self.zero_gradient, self.flipped_by_noise
-        return signs_of_masking(self.norm, *map(np.asarray, (self.eps, *flags)))
-
-
-def without_examples(found: Robustness) -> Robustness:
-    """On the host, and small enough to keep for every batch of a long run."""
-    nothing: Any = np.empty(0)
-    return jax.device_get(replace(found, adversarial=nothing))
-
-
-def joined(parts: Sequence[Robustness]) -> Robustness:
-    """Batches at the same radii, `without_examples`, as one."""
-    whole = jax.tree.map(lambda *arrays: np.concatenate(arrays, -1), *parts)
-    return replace(whole, eps=parts[0].eps)
-
-
-def _attempts(
-    attack: str | Sequence[str],
-    restarts: int,
-    model: Classifier,
-    shape: Sequence[int],
-    **given: Any,
-) -> list[AttackMethod]:
-    names = [attack] if isinstance(attack, str) else list(attack)
-    for name in names or [""]:
-        check_choice("attack", name, ATTACKS)
-    parts = [part for name in names for part in ATTACKS[name]]
-    settings = {name: value for name, value in given.items() if value is not None}
-    if "step_size" in settings and not any(isinstance(method, PGD) for method, _ in parts):
-        raise ValueError('APGD sets its own step size. For step_size, choose attack="pgd".')
-    attempts = []
-    for method, loss in parts:
-        own = {name: value for name, value in settings.items() if hasattr(method, name)}
-        attempts += attempts_of(replace(method, **own), loss, restarts, model, shape)
-    return attempts
+from jaxperturb.model.inputs import pixels_for
+from jaxperturb.runtime.chunks import part_of
+from jaxperturb.types import AnyArray, Ids, Images, Key, Labels, Progress, PyTree
 
 
 def robustness(
     model: Classifier,
-    images: Any,
-    labels: Any,
+    images: Images,
+    labels: Labels,
     *,
-    key: Array | int = 0,
-    eps: Any = (2 / 255, 4 / 255, 8 / 255),
-    attack: str | Sequence[str] = "auto",
+    eps: float | Sequence[float] | AnyArray = (2 / 255, 4 / 255, 8 / 255),
+    attack: AttackChoice | Sequence[AttackChoice] = "auto",
     norm: NormName = "linf",
     steps: int | None = None,
     step_size: float | None = None,
     restarts: int = 1,
     noise_samples: int | None = None,
-    ids: Any = None,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
     chunk_size: int | None = None,
+    **settings: object,
 ) -> Robustness:
-    """Attack every image at each eps from the smallest up, until its prediction changes.
+    """Attack every image at each radius from the smallest up, until its prediction changes.
 
-    An example found at one eps counts for all larger ones. The arguments that are not listed are
-    those of `pgd`.
+    An example that is found at one radius counts for all larger ones. Every example is checked
+    against its radius and classified afresh, whichever attack found it.
 
     Args:
-        labels: The true classes, as indices or names. For other heads, as in `pgd`.
-        eps: One radius, or a list in any order.
-        attack: "auto" for "apgd-ce" and then "apgd-t"; one of those, "pgd" or "pgd-margin"; or a
-            list of them.
-        steps: In place of each attack's own: 100 for APGD and 40 for PGD.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        labels: The true classes, as indices or names. A multi-label model also takes (N, labels)
+            rows of 1 and 0, and a regression takes (N, outputs) values.
+        eps: The radii in any order, with pixels from 0 to 1.
+        attack: One attack or a list, which run in turn on the survivors. "auto" is "apgd-ce" and
+            then "apgd-t". The others are "pgd", "pgd-margin", any untargeted attack's name or
+            function, and your own as a function or as package.module:name.
+        norm: The norm of the radii: "linf" or "l2".
+        steps: The most updates in one attempt. By default each attack's own: 100 for APGD and 40
+            for PGD.
+        step_size: PGD's constant step. By default it falls from eps toward 0.
+        restarts: The number of attempts of each attack, each from a new random start.
+        noise_samples: The draws that a stochastic model's gradient is averaged over (EOT). By
+            default 16.
+        key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
+        ids: (N,) whole numbers below 2**32. By default the images' positions.
+        progress: Called with the radii that are done, and the radii in all.
+        chunk_size: The images that run together. By default chosen for the model and device.
+        **settings: More settings, for those of the attacks that take them.
+
+    Returns:
+        Which images stay right at each radius, the accuracies, and any sign of masked gradients.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> jp.robustness(model, images, 0, eps=[0.01, 0.1], attack="pgd").accuracy.tolist()
+        [1.0, 0.0]
     """
-    pixels, key = check_images(images, model.input_shape), check_key(key)
-    count, labels = len(pixels), model.check_labels("labels", labels, pixels.shape)
-    attempts = _attempts(
-        attack, restarts, model, pixels.shape[1:], steps=steps, step_size=step_size, norm=norm
-    )
+    pixels = pixels_for(model, images)
+    count, ids = len(pixels), check_ids(ids, len(pixels))
+    labels = model.check_labels("labels", labels, pixels.shape)
+    check_choice("norm", norm, NORMS)
     radii = np.atleast_1d(check_eps(eps, norm))
     if radii.ndim != 1 or not len(radii):
         raise ValueError(f"eps is a number or a list of them, not an array of shape {radii.shape}.")
-    ids = check_ids(ids, count)
+    attacks = find_attacks(attack)
+    given: Settings = {"steps": steps, "step_size": step_size, **settings}
+    given["restarts"] = None if restarts == 1 else restarts
+    check_settings(attacks, [name for name, value in given.items() if value is not None])
+    given |= {"noise_samples": noise_samples, "chunk_size": chunk_size}
+    given = {name: value for name, value in given.items() if value is not None}
+    ensemble = Ensemble(model, pixels.shape[1:], attacks, norm, given, key)
+
+    key = check_key(key)
     tasks = make_tasks(model, pixels, None, key, ids, are_labels=True)
     predictions, correct = tasks.target, tasks.head.agrees(tasks.logits, labels)
     # One attack serves both figures: it leaves the label where that holds, else the prediction.
-    to_leave: Any = np.array(predictions)
+    to_leave: PyTree = np.array(predictions)
     to_leave[correct] = labels[correct]
     tasks = replace(tasks, target=to_leave)
-    samples = check_samples(noise_samples, model)
-    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, attempts * len(radii))
+    samples, planned = check_samples(noise_samples, model), ensemble.attempts * len(radii)
+    attacker = Attacker(model, tasks, key, ids, samples, chunk_size, planned)
 
-    found, levels = Found.nothing(tasks), np.unique(radii)
+    best, rising_radii = Best.untouched(tasks), np.unique(radii)
+    # The least radius at which each image flipped, and at which it had a NaN or infinite gradient.
     flipped_at, nonfinite_at = np.full((2, count), np.inf)
-    zero_gradient, by_noise = np.zeros((2, count), bool)
-    for index, level in enumerate(levels):
-        rows = np.flatnonzero(flipped_at == np.inf)
-        found.score[rows], found.flat[:] = -np.inf, False
-        part = progress and share_of(progress, index, 1, len(levels))
-        attacker.run(attempts, np.full(count, level), rows, found, part)
-        zero_gradient |= found.flat & (found.score < np.inf)
-        if level == levels[-1] > 0 and not model.stochastic:
-            by_noise = noise_flips(attacker, norm, level, found)
-        flipped_at = np.where(found.score == np.inf, np.minimum(flipped_at, level), np.inf)
-        nonfinite_at = np.where(found.nonfinite, np.minimum(nonfinite_at, level), np.inf)
+    zero_gradient, flipped_by_noise = np.zeros((2, count), bool)
+    for index, radius in enumerate(rising_radii):
+        best.score[best.survives] = -np.inf
+        best.zero_gradient[:] = False
+        ensemble.run(attacker, radius, best, part_of(progress, index, 1, len(rising_radii)))
+        zero_gradient |= best.zero_gradient & best.survives
+        if radius == rising_radii[-1] and radius > 0 and not model.stochastic:
+            flipped_by_noise = noise_flips(attacker, norm, radius, best)
+        flipped_at = np.where(best.survives, np.inf, np.minimum(flipped_at, radius))
+        nonfinite_at = np.where(best.nonfinite, np.minimum(nonfinite_at, radius), np.inf)
 
-    survivors = flipped_at == np.inf
-    found.adversarial[survivors], found.logits[survivors] = (
-        pixels[survivors],
-        tasks.logits[survivors],
-    )
+    survivors = best.survives
+    best.adversarial[survivors] = pixels[survivors]
+    best.logits[survivors] = tasks.logits[survivors]
     flipped = flipped_at <= radii[:, None]
     nonfinite = (nonfinite_at <= radii[:, None]) & ~flipped
-    fields: dict[str, Any] = {
-        "eps": radii,
-        "robust": correct & ~flipped & ~nonfinite,
-        "flipped": flipped,
-        "correct": correct,
-        "predictions": predictions,
-        "adversarial": found.adversarial,
-        "adversarial_predictions": tasks.head.predict(found.logits),
-        "nonfinite": nonfinite,
-        "zero_gradient": zero_gradient,
-        "flipped_by_noise": by_noise,
-    }
-    return jax.device_put(Robustness(**fields, norm=norm))
+    curve = Robustness(
+        eps=radii,
+        robust=correct & ~flipped & ~nonfinite,
+        flipped=flipped,
+        correct=correct,
+        predictions=predictions,
+        adversarial=best.adversarial,
+        adversarial_predictions=tasks.head.predict(best.logits),
+        nonfinite=nonfinite,
+        zero_gradient=zero_gradient,
+        flipped_by_noise=flipped_by_noise,
+        norm=norm,
+        **origin(model, pixels),
+    )
+    return curve.on_device()

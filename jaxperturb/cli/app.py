@@ -7,14 +7,14 @@ import sys
 
 import typer
 
-from jaxperturb.cli.attack import attack
+from jaxperturb.cli.attack import AttackCommand, attack
 from jaxperturb.cli.cache import cache_programs
 from jaxperturb.cli.convert import convert
-from jaxperturb.cli.defend import defend
+from jaxperturb.cli.defend import DefendCommand, defend
 from jaxperturb.cli.demo import demo
-from jaxperturb.cli.evaluate import evaluate
-from jaxperturb.cli.explain import explain
-from jaxperturb.cli.patch import patch
+from jaxperturb.cli.evaluate import EvaluateCommand, evaluate
+from jaxperturb.cli.explain import ExplainCommand, explain
+from jaxperturb.cli.patch import PatchCommand, patch
 from jaxperturb.cli.sweep import sweep
 from jaxperturb.cli.terminal import reporting_errors
 from jaxperturb.cli.train import TrainCommand, train
@@ -26,8 +26,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, explain, attack, evaluate, patch, defend, sweep, convert, validate):
-    app.command()(reporting_errors(_command))
+app.command()(reporting_errors(demo))
+app.command(cls=ExplainCommand)(reporting_errors(explain))
+app.command(cls=AttackCommand)(reporting_errors(attack))
+app.command(cls=EvaluateCommand)(reporting_errors(evaluate))
+app.command(cls=PatchCommand)(reporting_errors(patch))
+app.command(cls=DefendCommand)(reporting_errors(defend))
+app.command()(reporting_errors(sweep))
+app.command()(reporting_errors(convert))
+app.command()(reporting_errors(validate))
 app.command(cls=TrainCommand)(reporting_errors(train))
 
 

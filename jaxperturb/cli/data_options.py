@@ -31,9 +31,14 @@ PixelRange = Annotated[
 ]
 
 
-def parse_pixel_range(text: str | None) -> list[float] | None:
+def parse_pixel_range(text: str | None) -> tuple[float, float] | None:
     """Read --pixel-range, such as "0,4095"."""
-    return parse_numbers("pixel-range", text, float, "0,4095") if text else None
+    if not text:
+        return None
+    numbers = parse_numbers("pixel-range", text, float, "0,4095")
+    if len(numbers) != 2:
+        raise ValueError(f"--pixel-range takes black and white, such as 0,4095, not {text!r}.")
+    return numbers[0], numbers[1]
 
 
 @dataclass(frozen=True)

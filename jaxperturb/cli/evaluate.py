@@ -1,46 +1,61 @@
 """`jaxperturb evaluate`."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxperturb.cli import options as shared
 from jaxperturb.cli.data_options import DataOptions
+from jaxperturb.cli.method_options import MethodCommand, typed_value
 from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.options import Seed, fractions, with_groups
 from jaxperturb.cli.run_options import RunOptions
 
+if TYPE_CHECKING:
+    from jaxperturb.engine.declaration import Declaration
 
-@shared.with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
+_CURVE = {"robustness": "jaxperturb.attack.robustness:robustness"}
+
+
+class EvaluateCommand(MethodCommand):
+    """It has the settings of `robustness`, and those of the attacks that --attack names."""
+
+    methods = _CURVE
+    set_by_command = ("targeted", "quantize", "early_exit")
+
+    def chosen_methods(self, args: Sequence[str]) -> "list[Declaration]":
+        from jaxperturb.attack.ensemble import find_attacks
+
+        attack = typed_value(args, "--attack")
+        return super().chosen_methods([]) + (find_attacks(attack.split(",")) if attack else [])
+
+
+@with_groups(data=DataOptions, run=RunOptions, source=ModelOptions)
 def evaluate(
     data: DataOptions,
     run: RunOptions,
     source: ModelOptions,
+    method_settings: dict[str, object],
     eps: Annotated[
         list[str] | None, typer.Option(help="The radii. By default 2/255,4/255,8/255.")
     ] = None,
     attack: Annotated[
-        str, typer.Option(help="auto, or any of pgd,pgd-margin,apgd-ce,apgd-t.")
+        str,
+        typer.Option(
+            help="auto; or attacks with commas between, such as pgd,apgd-t or package.module:name."
+        ),
     ] = "auto",
-    norm: shared.Norm = None,
-    steps: shared.Steps = None,
-    step_size: shared.StepSize = None,
-    restarts: shared.Restarts = None,
     save_examples: Annotated[
         bool, typer.Option("--save-examples", help="Keep each adversarial example, as floats.")
     ] = False,
-    seed: shared.Seed = 0,
+    seed: Seed = 0,
 ) -> None:
     """Measure accuracy and flip rate under attack, over a list of eps. It needs labels."""
     from jaxperturb.cli.folder_run import FolderRun
     from jaxperturb.runs.jobs.evaluate import EvaluateJob
 
-    given: dict[str, Any] = {
-        "eps": shared.fractions("eps", eps) if eps else None,
-        "attack": attack.split(","),
-        "norm": norm,
-        "steps": steps,
-        "step_size": None if step_size is None else shared.fraction("step-size", step_size),
-        "restarts": restarts,
-    }
-    files = FolderRun(data, run, source, seed, needs_labels=True)
-    files.execute(EvaluateJob(files.model, seed, save_examples=save_examples, **given))
+    settings = method_settings | {"attack": attack.split(",")}
+    if eps:
+        settings["eps"] = fractions("eps", eps)
+    setup = FolderRun(data, run, source, seed, needs_labels=True)
+    setup.execute(EvaluateJob(setup.model, seed, save_examples=save_examples, **settings))

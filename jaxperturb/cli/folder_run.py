@@ -12,7 +12,7 @@ from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.model_options import ModelOptions
 from jaxperturb.cli.run_options import RunOptions
 from jaxperturb.cli.terminal import SOME_FAILED, ProgressBar, as_options, console
-from jaxperturb.io.inputs import Input, Label
+from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import REPORT, is_run_folder
 from jaxperturb.model.classes import short_name
 from jaxperturb.runs.batches import OK, Failure
@@ -103,22 +103,20 @@ class FolderRun:
         classes = class_list(names, total)
         return classes if task == "softmax" else f"{task}, {classes}"
 
-    def target(
-        self, text: str | None, *, is_label: bool = False
-    ) -> int | str | list[Label | None] | None:
-        """Check --target, and return it as a class's index or name.
-
-        With `is_label` it is a whole answer, which for a regression is a list of one row of values.
-        """
+    def target(self, text: str | None) -> int | str | None:
+        """Check --target, and return it as a class's index or name."""
         if text is None:
             return None
-        classes = classes_of(self.model, wordnet_ids)
-        if is_label and classes.task == "regression":
-            return [classes.label([text])]
-        index = classes.index(text)
+        index = classes_of(self.model, wordnet_ids).index(text)
         # A name is kept, so that summaries can repeat it. Text with digits may be an id.
         has_digits = any(character.isdigit() for character in text)
         return index if has_digits else text
+
+    def label(self, text: str | None) -> int | str | list | None:
+        """Check --target as a whole answer. For a regression that is one row of values."""
+        if text is not None and self.model.head().task == "regression":
+            return [classes_of(self.model, wordnet_ids).label([text])]
+        return self.target(text)
 
     def boxes(self, path: Path | None) -> BoxFile | None:
         """Read --boxes for the inputs, if it was given."""

@@ -1,22 +1,19 @@
-"""What the commands' options share. Nothing here imports JAX, so that --help is quick."""
+"""Options that several commands have, and their parsers. Nothing here imports JAX."""
 
 import inspect
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, TypeAlias, TypeVar
 
 import typer
 
-Command = Callable[..., None]
+Command: TypeAlias = Callable[..., None]
+Number = TypeVar("Number", int, float)
+# A command's parameter of this name is no option. `MethodCommand` fills it in.
+METHOD_SETTINGS = "method_settings"
 
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds all noise.")]
-Norm = Annotated[str | None, typer.Option(help="linf (the default) or l2.")]
-Steps = Annotated[int | None, typer.Option(help="Updates in each attempt: 40 for PGD, else 100.")]
-StepSize = Annotated[
-    str | None, typer.Option(help="PGD's constant step. By default it falls from eps toward 0.")
-]
-Restarts = Annotated[int | None, typer.Option(help="Random starts, by default 1.")]
 WithScores = Annotated[
     bool, typer.Option("--scores", help="Add insertion, deletion and other scores to the table.")
 ]
@@ -32,19 +29,25 @@ def with_groups(**groups: type) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @wraps(command)
-        def wrapper(**arguments: Any) -> None:
+        def wrapper(**arguments: object) -> None:
             for name, group in groups.items():
                 arguments[name] = group(**{field: arguments.pop(field) for field in fields[name]})
             command(**arguments)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
-        shared = [parameter for group in fields.values() for parameter in group.values()]
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared)]
-        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-        return wrapper
+        declared = inspect.signature(command).parameters.values()
+        plain = [p for p in declared if p.name not in (*groups, METHOD_SETTINGS)]
+        grouped = [parameter for group in fields.values() for parameter in group.values()]
+        return with_parameters(wrapper, [*plain, *grouped])
 
     return decorate
+
+
+def with_parameters(command: Command, parameters: Sequence[inspect.Parameter]) -> Command:
+    """Give a function the signature from which Typer is to make its options."""
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    return command
 
 
 class _Typed(float):
@@ -54,7 +57,7 @@ class _Typed(float):
 
 
 def fraction(option: str, text: str) -> float:
-    """A number such as 0.03, or a quotient such as 8/255."""
+    """Parse a number such as 0.03, or a quotient such as 8/255."""
     top, slash, bottom = text.partition("/")
     try:
         number = _Typed(float(top) / float(bottom if slash else 1))
@@ -67,21 +70,23 @@ def fraction(option: str, text: str) -> float:
 
 
 def fractions(option: str, texts: Sequence[str]) -> list[float]:
+    """Parse the values of an option that may be repeated, and may list several with commas."""
     return [fraction(option, part) for text in texts for part in text.split(",")]
 
 
-def parse_numbers(option: str, text: str, kind: type, example: str) -> list[Any]:
+def split_numbers(text: str) -> list[str]:
+    """Split "1,2", "1 2" or "1x2" into its numbers."""
+    return text.lower().replace("x", " ").replace(",", " ").split()
+
+
+def parse_numbers(option: str, text: str, kind: type[Number], example: str) -> list[Number]:
     try:
-        return [kind(part) for part in text.lower().replace("x", " ").replace(",", " ").split()]
+        return [kind(part) for part in split_numbers(text)]
     except ValueError:
         raise ValueError(f"--{option} takes numbers, such as {example}, not {text!r}.") from None
 
 
 def parse_shape(text: str) -> list[int]:
+    """Parse --input-shape. One number is the side of a square."""
     sizes = parse_numbers("input-shape", text, int, "224 or 320x224")
     return sizes * 2 if len(sizes) == 1 else sizes
-
-
-def refuse_foreign_settings(method: str, given: Mapping[str, Any], known: Container[str]) -> None:
-    for name in (name for name, value in given.items() if value is not None and name not in known):
-        raise ValueError(f"--{name.replace('_', '-')} is not a setting of --method {method}.")

@@ -9,7 +9,8 @@ import inspect
 import os
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 
@@ -80,25 +81,35 @@ def _report(error: Exception) -> int:
     return BUG
 
 
-def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a command, so that bad input or a disk error ends in one message.
+@contextmanager
+def errors_reported(options: Iterable[str] = ()) -> Iterator[None]:
+    """End on bad input or a disk error with one message, in which `options` are shown as typed.
 
     Any other error shows its traceback.
     """
+    token = _running_options.set(_running_options.get().union(options))
+    try:
+        yield
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception as error:
+        raise typer.Exit(_report(error)) from error
+    finally:
+        _running_options.reset(token)
+
+
+def options_of(context: typer.Context) -> list[str]:
+    """The options of the running command, such as "--label-offset"."""
+    return [name for p in context.command.params for name in (*p.opts, *p.secondary_opts)]
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command in `errors_reported`."""
 
     @wraps(command)
     def wrapper(typer_context: typer.Context, **arguments: object) -> None:
-        parameters = typer_context.command.params
-        options = frozenset(name for p in parameters for name in (*p.opts, *p.secondary_opts))
-        token = _running_options.set(options)
-        try:
+        with errors_reported(options_of(typer_context)):
             command(**arguments)
-        except (typer.Exit, typer.Abort):
-            raise
-        except Exception as error:
-            raise typer.Exit(_report(error)) from error
-        finally:
-            _running_options.reset(token)
 
     # Typer passes its context to the parameter that is annotated with that type.
     context = inspect.Parameter(

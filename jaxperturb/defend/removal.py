@@ -1,27 +1,38 @@
-"""`remove_patch`: find an adversarial patch without knowing its class, and paint it out."""
+"""Finding an adversarial patch without knowing its class, and painting it out."""
 
-from functools import partial
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.checks import as_pixels, check_ids, check_images, check_key, check_logits, is_traced
+from jaxperturb.checks import as_pixels, check_ids, check_key, is_traced
 from jaxperturb.defend.boxes import inside
-from jaxperturb.defend.guard import Guard, restore
+from jaxperturb.defend.guard import Guard
 from jaxperturb.defend.inpainter import Inpainter, fill_holes
-from jaxperturb.model.classifier import LONG_JOB, Classifier
+from jaxperturb.engine.declaration import Presets, declare
+from jaxperturb.engine.result import Result, origin
+from jaxperturb.engine.settings import Range
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.frozen import LONG_JOB
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
 from jaxperturb.runtime.chunks import map_chunks
-from jaxperturb.types import Progress
+from jaxperturb.types import AnyArray, Ids, Images, Key, Progress
+
+Threshold: TypeAlias = Annotated[float, Range(0)]
+# The published code has no test of whether a patch is there.
+PRESETS: Presets = {"default": {}, "published": {"threshold": 0.0, "confirm": False}}
 
 
 @pytree
-class Defence:
-    """One row for each image in every array.
+class Defence(Result):
+    """Defended images, with one row for each image in every array.
 
     Attributes:
         found: (N,) whether a patch was found, and so the image changed.
@@ -29,28 +40,48 @@ class Defence:
         box: (N, 4) top, left, bottom and right, half-open. Zeros where nothing was found.
         restored: (N, H, W, C). Outside the box it is the input, bit for bit.
         predictions, logits: On `restored`.
-        input_logits: On the image as it came.
-        candidate: (N, 4) the box that was scored, found or not.
-        stages: If asked for, (N, H, W) maps of the steps, in [0, 1].
+        input_logits: (N, classes) on the image as it came.
+        candidate: (N, 4) the box that was scored, whether it counted or not.
+        stages: If they were asked for, (N, H, W) maps of the steps, in [0, 1].
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> from jax.ad_checkpoint import checkpoint_name
+        >>> def network(x):
+        ...     return 8 * checkpoint_name(x, "features").mean((1, 2))
+        >>> model = jp.Classifier(network, input_shape=(32, 32, 3))
+        >>> images = np.full((2, 32, 32, 3), [0.55, 0.5, 0.45], np.float32)  # of class 0, red
+        >>> images[1, 4:16, 8:20] = np.random.default_rng(0).random((12, 12, 3)) + [-0.6, 0, 0.4]
+        >>> images = images.clip(0, 1)
+        >>> jp.remove_patch(model, images)
+        Defence(2 images: a patch found in 1)
     """
 
-    found: Array
-    score: Array
-    box: Array
-    restored: Array
-    predictions: Array
-    logits: Array
-    input_logits: Array
-    candidate: Array
-    stages: dict[str, Array]
+    found: AnyArray
+    score: AnyArray
+    box: AnyArray
+    restored: AnyArray
+    predictions: AnyArray
+    logits: AnyArray
+    input_logits: AnyArray
+    candidate: AnyArray
+    stages: dict[str, AnyArray]
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return self.found.shape
+
+    def _summary(self) -> str:
+        return f"a patch found in {np.count_nonzero(self.found):,}"
 
 
-def _defend(stages: bool, shared: tuple[Any, ...], chunk: tuple[Array, Array]) -> Defence:
-    (guard, model, network, key), (images, ids) = shared, chunk
+def _defend(
+    with_stages: bool, shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]
+) -> Defence:
+    (guard, model, key), (images, ids) = shared, chunk
     keys = sample_keys(key, ids)
     seen = guard.inspect(model, images, keys)
-    restored, logits = restore(model, network, images, seen, keys)
-    box, score, maps = seen.candidate
+    restored, logits = guard.restore(model, images, seen, keys)
+    box, score, stages = seen.candidate
     return Defence(
         found=seen.found,
         score=score,
@@ -60,81 +91,182 @@ def _defend(stages: bool, shared: tuple[Any, ...], chunk: tuple[Array, Array]) -
         logits=logits,
         input_logits=seen.logits,
         candidate=box,
-        stages=jax.tree.map(jnp.float32, maps) if stages else {},
+        stages=jax.tree.map(jnp.float32, stages) if with_stages else {},
     )
 
 
-_DEFEND_CHUNK = {stages: jax.jit(partial(_defend, stages)) for stages in (False, True)}
+@jax.jit
+def _defend_chunk(shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]) -> Defence:
+    return _defend(False, shared, chunk)
 
 
+@jax.jit
+def _defend_chunk_with_stages(
+    shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]
+) -> Defence:
+    return _defend(True, shared, chunk)
+
+
+@declare(presets=PRESETS)
 def remove_patch(
     model: Classifier,
-    images: Any,
+    images: Images,
     *,
     inpainter: Inpainter | None = None,
-    threshold: float | None = None,
+    threshold: Threshold = 1.0,
     preset: str | None = None,
-    confirm: bool | None = None,
+    confirm: bool = True,
     layer: str | None = None,
     stages: bool = False,
-    key: Array | int = 0,
-    ids: Any = None,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
 ) -> Defence:
     """Look for one patch in each image, fill its box, and classify again.
 
-    It also runs under `jit`, `vmap` and `grad`, where it checks only shapes.
+    The function also runs under `jit`, `vmap` and `grad`, where it checks only shapes.
 
     Args:
-        inpainter: From `torch_bridge.load_inpainter`. By default the fill of `fill_holes`.
-        threshold: The least score that counts as a patch: 1 by default, and 0 as published.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        inpainter: DeepFill or LaMa, from `torch_bridge.load_inpainter`. By default a smooth fill
+            that needs no weights.
+        threshold: The least score that counts as a patch.
         preset: "default", or "published", whose score is the density of the Grad-CAM map.
-        confirm: Count a candidate only if the default fill of it changes the prediction. On by
-            default, and off as published.
-        layer: Grad-CAM's layer.
+        confirm: Count a box only if filling it smoothly changes the prediction.
+        layer: Grad-CAM's layer, such as layer4. By default the last feature map.
         stages: Also return the maps of the steps.
-        key, ids: The noise of a stochastic model, as in `optimize`.
+        key: A seed or a JAX key, for the noise of a stochastic model.
+        ids: (N,) numbers that select each image's noise. By default the images' positions.
+        progress: Called with the images that are done, and the images in all.
+
+    Returns:
+        Where a patch was found, the restored images, and the predictions on them.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> from jax.ad_checkpoint import checkpoint_name
+        >>> def network(x):
+        ...     return 8 * checkpoint_name(x, "features").mean((1, 2))
+        >>> model = jp.Classifier(network, input_shape=(32, 32, 3))
+        >>> images = np.full((2, 32, 32, 3), [0.55, 0.5, 0.45], np.float32)  # of class 0, red
+        >>> images[1, 4:16, 8:20] = np.random.default_rng(0).random((12, 12, 3)) + [-0.6, 0, 0.4]
+        >>> images = images.clip(0, 1)
+        >>> defence = jp.remove_patch(model, images)
+        >>> defence.box[1].tolist(), defence.predictions.tolist()
+        ([4, 8, 16, 20], [0, 0])
     """
     key = check_key(key)
     traced = is_traced(model, images, threshold, key, ids)
-    pixels: Any = as_pixels(images) if traced else check_images(images, model.input_shape)
+    pixels = as_pixels(images) if traced else pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
-    guard = Guard.checked(model, shape, preset, layer, threshold=threshold, confirm=confirm)
-    ids = ids if is_traced(ids) else check_ids(ids, count)
-    defend = _DEFEND_CHUNK[bool(stages)]
+    guard = Guard.for_model(model, shape, preset, layer, threshold, confirm)
+    defend = _defend_chunk_with_stages if stages else _defend_chunk
     if traced:
-        network = inpainter and inpainter.network(shape)
-        return defend((guard, model, network, key), (pixels, ids))
+        guard = replace(guard, network=inpainter.network(shape) if inpainter else None)
+        rows = pixels, ids if is_traced(ids) else check_ids(ids, count)
+        return replace(defend((guard, model, key), rows), **origin(model, pixels))
 
-    shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), None, key
+    head, ids = model.head(shape), check_ids(ids, count)
+    shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), key
     result = map_chunks(defend, shared, (pixels, ids), model.capacity(shape), progress)
-    check_logits(result.input_logits, model.head(shape))
+    head.check_logits(result.input_logits)
     # A network costs many times the rest, so it paints only the images that need it.
-    if inpainter and len(rows := np.flatnonzero(result.found)):
-        result.restored[rows] = fill_holes(
-            pixels[rows], inside(result.box[rows], shape, np), inpainter
-        )
-        result.logits[rows] = model(result.restored[rows], key=key, ids=ids[rows])
-        result.predictions[:] = model.head(shape).predict(result.logits)
-    return jax.device_put(result)
+    if inpainter and result.found.any():
+        holes = inside(result.box[result.found], shape, np)
+        painted = fill_holes(pixels[result.found], holes, inpainter)
+        result.restored[result.found] = painted
+        result.logits[result.found] = model(painted, key=key, ids=ids[result.found])
+        result.predictions[:] = head.predict(result.logits)
+    return replace(result, **origin(model, pixels)).on_device()
+
+
+@declare(presets=PRESETS)
+def defended(
+    model: Classifier,
+    *,
+    inpainter: Inpainter | None = None,
+    threshold: Threshold = 1.0,
+    preset: str | None = None,
+    confirm: bool = True,
+    layer: str | None = None,
+) -> Classifier:
+    """Put a model behind `remove_patch`, as one Classifier for attacks to adapt to.
+
+    Gradients pass through the fill, with the box held fixed. `train_patch` adapts to the defence.
+
+    Args:
+        model: The classifier. It needs an `input_shape`.
+        inpainter: DeepFill or LaMa, from `torch_bridge.load_inpainter`. By default a smooth fill
+            that needs no weights.
+        threshold: The least score that counts as a patch.
+        preset: "default", or "published", whose score is the density of the Grad-CAM map.
+        confirm: Count a box only if filling it smoothly changes the prediction.
+        layer: Grad-CAM's layer, such as layer4. By default the last feature map.
+
+    Returns:
+        The Classifier whose logits are those of `remove_patch` with the same settings.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> from jax.ad_checkpoint import checkpoint_name
+        >>> def network(x):
+        ...     return 8 * checkpoint_name(x, "features").mean((1, 2))
+        >>> model = jp.Classifier(network, input_shape=(32, 32, 3))
+        >>> images = np.full((2, 32, 32, 3), [0.55, 0.5, 0.45], np.float32)  # of class 0, red
+        >>> images[1, 4:16, 8:20] = np.random.default_rng(0).random((12, 12, 3)) + [-0.6, 0, 0.4]
+        >>> images = images.clip(0, 1)
+        >>> model(images).argmax(1).tolist(), jp.defended(model)(images).argmax(1).tolist()
+        ([0, 2], [0, 0])
+    """
+    shape = model.input_shape
+    if shape is None:
+        raise ValueError("Give the Classifier an input_shape.")
+    guard = Guard.for_model(model, shape, preset, layer, threshold, confirm)
+    return replace(guard, network=inpainter.network(shape) if inpainter else None)(model)
 
 
 @jax.jit
-def _locate_chunk(shared: tuple[Any, ...], chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+def _locate_chunk(
+    shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]
+) -> tuple[Array, Array]:
     (guard, model, key), (images, ids) = shared, chunk
     seen = guard.inspect(model, images, sample_keys(key, ids))
     return seen.candidate.box, seen.logits
 
 
+@declare(presets=PRESETS)
 def locate_patch(
-    model: Classifier, images: Any, *, preset: str | None = None, layer: str | None = None
+    model: Classifier, images: Images, *, preset: str | None = None, layer: str | None = None
 ) -> Array:
-    """(N, 4) boxes of `Defence.candidate` alone, for one pass through the model instead of two."""
-    pixels = check_images(images, model.input_shape)
+    """Find each image's likeliest box for a patch, in one pass through the model instead of two.
+
+    Args:
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        preset: "default" or "published".
+        layer: Grad-CAM's layer, such as layer4. By default the last feature map.
+
+    Returns:
+        (N, 4) top, left, bottom and right: the `candidate` of `remove_patch`.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> from jax.ad_checkpoint import checkpoint_name
+        >>> def network(x):
+        ...     return 8 * checkpoint_name(x, "features").mean((1, 2))
+        >>> model = jp.Classifier(network, input_shape=(32, 32, 3))
+        >>> images = np.full((2, 32, 32, 3), [0.55, 0.5, 0.45], np.float32)  # of class 0, red
+        >>> images[1, 4:16, 8:20] = np.random.default_rng(0).random((12, 12, 3)) + [-0.6, 0, 0.4]
+        >>> images = images.clip(0, 1)
+        >>> jp.locate_patch(model, images)[1].tolist()
+        [4, 8, 16, 20]
+    """
+    pixels = pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
-    guard = Guard.checked(model, shape, preset, layer, confirm=False)
+    guard = Guard.for_model(model, shape, preset, layer, threshold=0, confirm=False)
     shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), check_key(0)
     rows = pixels, check_ids(None, count)
     boxes, logits = map_chunks(_locate_chunk, shared, rows, model.capacity(shape))
-    check_logits(logits, model.head(shape))
+    model.head(shape).check_logits(logits)
     return jax.device_put(boxes)

@@ -1,143 +1,196 @@
-"""The host side of the loop: checks, chunks, threads and progress."""
+"""The first compiled shape: a fixed number of steps for every image. Masks and patches take it."""
+
+from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxperturb.checks import check_count, check_ids, check_images, check_key, check_logits
-from jaxperturb.engine import programs
-from jaxperturb.engine.method import Method, State, Task, Terms
-from jaxperturb.engine.programs import BLOCK, Span
-from jaxperturb.model.classes import check_classes
-from jaxperturb.model.classifier import LONG_JOB, Classifier
+from jaxperturb.checks import check_count, check_ids, check_key
+from jaxperturb.engine import step_programs
+from jaxperturb.engine.method import Method, State, Terms, strongly_typed
+from jaxperturb.engine.result import Result, origin
+from jaxperturb.engine.settings import MAX_SAMPLES, MAX_STEPS
+from jaxperturb.engine.step_programs import MAX_STEPS_IN_CALL, Measurement
+from jaxperturb.engine.task import Task, make_tasks
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.frozen import LONG_JOB
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.pytrees import pytree
 from jaxperturb.runtime.chunks import join_chunks, map_chunks, take_chunk
 from jaxperturb.runtime.compilation import Programs
 from jaxperturb.runtime.devices import check_memory
 from jaxperturb.runtime.schedule import Schedule, plan
-from jaxperturb.types import Progress
+from jaxperturb.types import AnyArray, Ids, Images, Key, Labels, Progress, PyTree
 
-MAX_STEPS = 1_000_000
-MAX_SAMPLES = 65_536
-# Calls are kept about this long: it bounds the wait for progress, and for Ctrl-C.
+# Calls are kept about this long. That bounds the wait for progress, and for Ctrl-C.
 CALL_SECONDS = 3.0
-# Until a call has been timed, it makes about this many trips through the network.
+# Until a call has been timed, it makes about this many passes through the network.
 FIRST_CALL_PASSES = 4
+# About four float32 terms are recorded for each step.
+_HISTORY_BYTES = 16
 
 
 @pytree
-class Optimized:
-    """The outcome of a run, with one row for each image in every array.
+class Optimized(Result):
+    """The outcome of `optimize`, with one row for each image in every array.
 
     Attributes:
-        params: The final parameters, or what the method makes of them.
+        params: The final parameters, or what the method's `finish` makes of them.
         targets: (N,) class indices.
         logits: (N, classes) of the untouched images.
         history: (N, steps) for "loss" and each named term, before each step's update.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> history = {"loss": np.array([[2.0, 1.0]])}
+        >>> jp.Optimized(np.zeros((1, 3)), np.zeros(1, int), np.zeros((1, 3)), history)
+        Optimized(1 image: mean loss from 2 to 1 in 2 steps)
     """
 
-    params: Any
-    targets: Array
-    logits: Array
-    history: dict[str, Array]
+    params: PyTree
+    targets: AnyArray
+    logits: AnyArray
+    history: dict[str, AnyArray]
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return self.logits.shape[:-1]
+
+    def _summary(self) -> str:
+        losses = np.atleast_2d(self.history["loss"]).mean(0)
+        if not len(losses):
+            return "no steps"
+        return f"mean loss from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses):,} steps"
 
 
-def make_tasks(
-    model: Classifier,
-    pixels: np.ndarray,
-    targets: Any,
-    key: Array,
-    ids: np.ndarray,
-    data: Any = None,
-    *,
-    are_labels: bool = False,
-) -> Task:
-    """A batch of tasks on the host. `targets` default to what the model predicts."""
-    head = model.head(pixels.shape[1:])
-    logits = check_logits(model(pixels, key=key, ids=ids), head)
-    if targets is None:
-        targets = head.predict(logits) if are_labels else head.top(logits)
-    elif are_labels:
-        targets = model.check_labels("targets", targets, pixels.shape)
-    else:
-        targets = check_classes("targets", targets, len(logits), logits.shape[1], model.class_names)
-    data = jax.tree.map(np.asarray, data)
-    for leaf in jax.tree.leaves(data):
-        if leaf.shape[:1] != (len(pixels),):
-            raise ValueError(f"data has shape {leaf.shape}, but there are {len(pixels)} images.")
-    fields: tuple[Any, ...] = pixels, targets, logits, data
-    return replace(Task(*fields), head=head)
+@pytree
+class FixedStepMethod(Method):
+    """The base of methods that take the same number of steps on every image.
 
+    A subclass is a `pytree` of its settings. For one image it defines `start`, `perturb`,
+    `sample_loss` and `optimizer`, and perhaps `sample`, `penalty`, `project` and `finish`.
 
-def _with_probes(
-    model: Classifier, method: Method, tasks: Task, key: Array, ids: np.ndarray
-) -> Task:
-    """Each probe goes through the program that the images took, so no other is compiled."""
-    capacity = model.capacity(tasks.image.shape[1:])
-    probes = map_chunks(programs.probes, (model, method), tasks, capacity)
-    logits: Any = np.stack([model(own, key=key, ids=ids) for own in probes.swapaxes(0, 1)], 1)
-    return replace(tasks, probed=logits)
+    Example:
+        >>> import numpy as np, optax, jax.numpy as jnp, jaxperturb as jp
+        >>> @jp.pytree
+        ... class ColourCast(jp.FixedStepMethod):
+        ...     lr: float = 0.01
+        ...
+        ...     def start(self, task, key):
+        ...         return jnp.zeros((1, 1, 3))
+        ...
+        ...     def perturb(self, params, task, noise):
+        ...         return task.image + params
+        ...
+        ...     def sample_loss(self, logits, task):
+        ...         return logits[task.target], {}
+        ...
+        ...     def optimizer(self):
+        ...         return optax.sgd(self.lr)
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> ColourCast().run(model, np.ones((2, 8, 8, 3)), steps=3)
+        Optimized(2 images: mean loss from 8 to 6.72 in 3 steps)
+    """
 
+    def run(
+        self,
+        model: Classifier,
+        images: Images,
+        targets: Labels | None = None,
+        *,
+        steps: int,
+        samples: int = 1,
+        data: PyTree = None,
+        key: Key = 0,
+        ids: Ids | None = None,
+        progress: Progress | None = None,
+        chunk_size: int | None = None,
+    ) -> Optimized:
+        """Run the method on every image.
 
-def run(
-    model: Classifier,
-    method: Method,
-    images: Any,
-    targets: Any = None,
-    *,
-    steps: int,
-    samples: int = 1,
-    key: Array | int = 0,
-    ids: Any = None,
-    data: Any = None,
-    progress: Progress | None = None,
-    chunk_size: int | None = None,
-) -> Optimized:
-    """Run a `Method` on every image. `optimize` documents the arguments."""
-    steps = check_count("steps", steps, 0, MAX_STEPS)
-    samples = check_count("samples", samples, 1, MAX_SAMPLES)
-    if chunk_size is not None:
-        check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
-    pixels = check_images(images, model.input_shape)
-    count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
-    tasks = make_tasks(model, pixels, targets, key, ids, data, are_labels=method.takes_labels)
-    method, tasks = method.hand_over(tasks)
+        Args:
+            model: The classifier.
+            images: (N, H, W, C) floats in [0, 1] or uint8.
+            targets: Class indices or names, one or one for each image. By default the predictions.
+            steps: The number of updates.
+            samples: The noise samples that each step averages over.
+            data: A pytree of arrays with one row for each image, seen as `task.data`.
+            key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
+            ids: (N,) whole numbers below 2**32. By default the images' positions.
+            progress: Called with the steps that are done and the steps in all, over all images.
+            chunk_size: The images that run together. By default chosen for the model and device.
 
-    schedule = plan(count, samples, model.capacity(pixels.shape[1:]), chunk_size)
-    check_memory(f"A history of {steps:,} steps for {count:,} images", 16 * steps * count)
-    alone = schedule.chunk * schedule.group == 1
-    long_job = count * samples * steps >= LONG_JOB
-    frozen = model.frozen(long_job=long_job, alone=alone, bfloat16=model.searches_in_bfloat16)
-    method = strongly_typed(method)
-    if method.has_probes(tasks.head):
-        tasks = _with_probes(model, method, tasks, key, ids)
-    chunks, done, compiled = [], 0, Programs()
-    for starts in schedule.waves(count):
-        rows = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
-        wave = _Wave(compiled, frozen, method, key, schedule, rows)
-        real = min(count, starts[-1] + schedule.chunk) - starts[0]
-        for taken in wave.advance(steps):
-            done += taken * real
-            if progress:
-                progress(done, count * steps)
-        chunks += wave.results()
-    params, history = join_chunks(chunks, count)
-    return jax.device_put(Optimized(params, tasks.target, tasks.logits, history))
+        Returns:
+            What `finish` gives for each image, and the history of its loss.
+        """
+        pixels, key = pixels_for(model, images), check_key(key)
+        ids = check_ids(ids, len(pixels))
+        method, tasks = self.tasks_for(model, pixels, targets, key, ids, data)
+        result = method.run_tasks(model, tasks, steps, samples, key, ids, progress, chunk_size)
+        return result.on_device()
 
+    def tasks_for(
+        self,
+        model: Classifier,
+        pixels: np.ndarray,
+        targets: Labels | None,
+        key: Array,
+        ids: np.ndarray,
+        data: PyTree = None,
+    ) -> tuple[FixedStepMethod, Task]:
+        """Return the method as the programs take it, and the tasks with their probes' logits."""
+        tasks = make_tasks(model, pixels, targets, key, ids, data, are_labels=self.takes_labels)
+        method, tasks = self.move_settings_into(tasks)
+        method = strongly_typed(method)
+        if not method.has_probes(tasks.head):
+            return method, tasks
+        capacity = model.capacity(pixels.shape[1:])
+        probes = map_chunks(step_programs.probes, (model, method), tasks, capacity)
+        # Each probe goes through the program that the images took, so no other is compiled.
+        logits: PyTree = [model(batch, key=key, ids=ids) for batch in probes.swapaxes(0, 1)]
+        return method, replace(tasks, probe_logits=np.stack(logits, 1))  # type: ignore[arg-type]
 
-def strongly_typed(settings: Any) -> Any:
-    """1, 1.0 and np.float64(1) are three types to `jit`, and each would compile anew."""
-
-    def typed(value: Any) -> Any:
-        is_number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
-        return np.float32(value) if is_number else value
-
-    return jax.tree.map(typed, settings)
+    def run_tasks(
+        self,
+        model: Classifier,
+        tasks: Task,
+        steps: int,
+        samples: int,
+        key: Array,
+        ids: np.ndarray,
+        progress: Progress | None,
+        chunk_size: int | None,
+    ) -> Optimized:
+        """Run on what `tasks_for` has returned. The result holds NumPy arrays."""
+        steps = check_count("steps", steps, 0, MAX_STEPS)
+        samples = check_count("samples", samples, 1, MAX_SAMPLES)
+        if chunk_size is not None:
+            check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
+        count = len(ids)
+        history_bytes = _HISTORY_BYTES * steps * count
+        check_memory(f"A history of {steps:,} steps for {count:,} images", history_bytes)
+        schedule = plan(count, samples, model.capacity(tasks.image.shape[1:]), chunk_size)
+        frozen = model.frozen(
+            long_job=count * samples * steps >= LONG_JOB,
+            alone=schedule.chunk * schedule.group == 1,
+            bfloat16=model.searches_in_bfloat16,
+        )
+        programs, finished, steps_done = Programs(), [], 0
+        for starts in schedule.waves(count):
+            chunks = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
+            wave = _Wave(programs, frozen, self, key, schedule, chunks)
+            images_in_wave = min(count, starts[-1] + schedule.chunk) - starts[0]
+            for steps_taken in wave.advance(steps):
+                steps_done += steps_taken * images_in_wave
+                if progress:
+                    progress(steps_done, count * steps)
+            finished += wave.results()
+        params, history = join_chunks(finished, count)
+        return Optimized(params, tasks.target, tasks.logits, history, **origin(model, tasks.image))
 
 
 class _Wave:
@@ -145,61 +198,72 @@ class _Wave:
 
     def __init__(
         self,
-        compiled: Programs,
+        programs: Programs,
         model: Classifier,
         method: Method,
         key: Array,
         schedule: Schedule,
         chunks: Sequence[tuple[Task, np.ndarray]],
     ) -> None:
-        self.model, self.method, self.key, self.schedule = model, method, key, schedule
+        self.programs = programs
+        self.method = method
+        self.shared = model, method, key
+        self.schedule = schedule
         self.ids = [ids for _, ids in chunks]
-        self.compiled = compiled
-        self.states = [
-            compiled(programs.begin, model, method, tasks, key, ids) for tasks, ids in chunks
+        self.states: list[State] = [
+            programs(step_programs.begin, model, method, tasks, key, ids) for tasks, ids in chunks
         ]
         self.histories: list[list[dict[str, np.ndarray]]] = [[] for _ in chunks]
 
     def advance(self, steps: int) -> Iterator[int]:
-        """Take all the steps, yielding how many each round of calls took."""
+        """Take all the steps. After each round of calls, yield how many it took."""
         _, group, samples, capacity = self.schedule
-        shares, shared = self.schedule.shares(len(self.states)), (self.model, self.method, self.key)
-        longest = BLOCK if len(shares) == 1 else 1  # lanes that share an image meet every step
+        ranges = self.schedule.sample_ranges(len(self.states))
+        # Lanes that work on one image must meet after every step.
+        longest = MAX_STEPS_IN_CALL if len(ranges) == 1 else 1
         step, wanted = 0, FIRST_CALL_PASSES * group // samples
         while True:
             length = min(max(wanted, 1), longest, steps - step)
-            spans = [np.array(Span(step, length, *share, samples), np.int32) for share in shares]
-            chunks = zip(self.states, self.ids, strict=True)
-            parts = [(*chunk, span) for chunk in chunks for span in spans]
-            calls = self.compiled.side_by_side(
-                capacity, programs.advance, shared, parts, group=group
+            parts = [
+                (states, ids, np.array([step, length, first, end, samples], np.int32))
+                for states, ids in zip(self.states, self.ids, strict=True)
+                for first, end in ranges
+            ]
+            calls = self.programs.side_by_side(
+                capacity, step_programs.advance, self.shared, parts, group=group
             )
             started = time.perf_counter()  # after the compilation
             outputs = list(calls)
             for chunk in range(len(self.states)):
-                self._record(chunk, outputs[chunk * len(spans) : (chunk + 1) * len(spans)], length)
-            elapsed, step = time.perf_counter() - started, step + length
+                first = chunk * len(ranges)
+                self._record(chunk, outputs[first : first + len(ranges)], length)
+            elapsed = time.perf_counter() - started
+            step += length
             yield length
             if step == steps:
                 return
             wanted = int(length * CALL_SECONDS / elapsed)
 
-    def _record(self, chunk: int, outputs: Sequence[tuple[State, Terms, Any]], length: int) -> None:
+    def _record(
+        self, chunk: int, outputs: Sequence[tuple[State, Terms, Measurement]], length: int
+    ) -> None:
+        """Keep one chunk's new state and history, from the output of each of its lanes."""
         if len(outputs) > 1 and length:
-            # Each lane saw only its share of the samples, so the update is made from all of them.
+            # Each lane saw only some of the samples, so the update is made from all the lanes.
             parts = [measured for _, _, measured in outputs]
-            self.states[chunk], terms = programs.update(self.method, self.states[chunk], parts)
+            self.states[chunk], terms = step_programs.update(self.method, self.states[chunk], parts)
             rows = {name: np.asarray(term)[None] for name, term in terms.items()}
         else:
-            self.states[chunk], block, _ = outputs[0]
-            rows = {name: np.array(np.asarray(term)[:length]) for name, term in block.items()}
+            self.states[chunk], history, _ = outputs[0]
+            rows = {name: np.array(np.asarray(term)[:length]) for name, term in history.items()}
         self.histories[chunk].append(rows)
 
-    def results(self) -> list[tuple[Any, Terms]]:
+    def results(self) -> list[tuple[PyTree, dict[str, AnyArray]]]:
+        """For each chunk, what the method's `finish` gives, and the (images, steps) history."""
         return [
             (
-                jax.device_get(self.compiled(programs.finish, self.method, state)),
+                jax.device_get(self.programs(step_programs.finish, self.method, states)),
                 jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *history),
             )
-            for state, history in zip(self.states, self.histories, strict=True)
+            for states, history in zip(self.states, self.histories, strict=True)
         ]

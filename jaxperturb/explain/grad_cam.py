@@ -1,43 +1,35 @@
 """Grad-CAM (Selvaraju, Cogswell, Das, Vedantam, Parikh and Batra, ICCV 2017)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxperturb.checks import (
-    as_pixels,
-    check_choice,
-    check_ids,
-    check_images,
-    check_key,
-    check_logits,
-    is_traced,
-)
-from jaxperturb.engine.presets import Presets
-from jaxperturb.explain.explanation import Empty, Explanation, explanation_of, make_explanation
-from jaxperturb.model.classes import check_classes
-from jaxperturb.model.classifier import LONG_JOB, Classifier
+from jaxperturb.checks import as_pixels, check_ids, check_key, is_traced
+from jaxperturb.engine.declaration import declare
+from jaxperturb.explain.explanation import Drawn, Empty, Explanation, draw_scaled, make_explanation
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.grids import Grids
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.model.layers import find_layer, public_shape
-from jaxperturb.ops.filters import gaussian_blur, min_max_scale, resize
+from jaxperturb.ops.filters import gaussian_blur
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.runtime.chunks import map_chunks
-from jaxperturb.types import Progress
+from jaxperturb.types import Classes, Ids, Images, Key, Progress, PyTree
 
+# As a target, this stands for the predicted class.
 PREDICTED = -1
 # A layer that covers less of the image's side would have its map stretched out of place.
 _LEAST_COVERAGE = 0.8
 # Max-pooling leaves a gradient on one cell in four. A blur of this σ, in cells, closes the gaps.
 _CELL_BLUR = 0.7
-
-
-def presets(size: Sequence[int]) -> Presets:
-    return {"default": {"layer": None}, "published": {"layer": None}}
 
 
 def cam_layer(model: Classifier, name: str | None, image_shape: Sequence[int]) -> str:
@@ -52,13 +44,13 @@ def class_evidence(
     name: str,
     images: Array,
     keys: Array | None,
-    targets: Any = PREDICTED,
+    targets: ArrayLike = PREDICTED,
     *,
     by_position: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """(N, h, w) of Σ_k w_k·A_k at a layer, before any ReLU; the targets; and the logits.
+    """Return the (N, h, w) map Σ_k w_k·A_k of a layer before any ReLU, the targets, and the logits.
 
-    w is the gradient's mean over positions, or `by_position` its positive part at each.
+    w is the gradient's mean over positions. With `by_position` it is the gradient's positive part.
     """
     size = images.shape[1], images.shape[2]
     grids, head = Grids(model, images.shape[1:]), model.head(images.shape[1:])
@@ -67,9 +59,9 @@ def class_evidence(
     if grid is None:
         raise ValueError(f"Layer {name!r} has shape {shape}, which is no grid of positions.")
 
-    def run(nudge: Array) -> tuple[Array, Array]:
-        logits, found = model.probe(images, {name: nudge}, keys)
-        return logits, found[name]
+    def run(perturbation: Array) -> tuple[Array, Array]:
+        logits, activations = model.probe(images, {name: perturbation}, keys)
+        return logits, activations[name]
 
     zeros = jnp.zeros((len(images), *shape), images.dtype)
     logits, pull_back, activations = jax.vjp(run, zeros, has_aux=True)
@@ -85,101 +77,115 @@ def class_evidence(
 
 @pytree
 class GradCam:
+    """The layer to read, and whether to weight it by position, as LayerCAM does."""
+
     layer: str = static(default="")
     by_position: bool = static(default=False)
 
     @classmethod
     def for_model(
         cls, model: Classifier, shape: Sequence[int], layer: str | None, preset: str | None
-    ) -> "GradCam":
-        check_choice("preset", preset or "default", presets(shape))
+    ) -> GradCam:
         if layer is not None or preset == "published":
             return cls(cam_layer(model, layer, shape))
         grids = Grids(model, shape)
-        if grids.coverage(last := grids.default_layer()) >= _LEAST_COVERAGE:
+        last = grids.default_layer()
+        if grids.coverage(last) >= _LEAST_COVERAGE:
             return cls(last.name)
-        maps = [own for own in grids.layers if grids.of(own)]
-        covering = [own for own in maps if grids.coverage(own) >= _LEAST_COVERAGE]
-        return cls((covering or maps[:1])[-1].name, by_position=True)
+        maps = [candidate for candidate in grids.layers if grids.of(candidate)]
+        covering = [candidate for candidate in maps if grids.coverage(candidate) >= _LEAST_COVERAGE]
+        chosen = covering[-1] if covering else maps[0]
+        return cls(chosen.name, by_position=True)
 
     def __call__(
         self, model: Classifier, images: Array, targets: Array, keys: Array
-    ) -> tuple[dict[str, Array], Array, Array]:
-        """The maps, the targets and the logits of a batch."""
+    ) -> tuple[Drawn, Array, Array]:
+        """Return the maps, the targets and the logits of a batch."""
 
-        def one_image(image: Array, evidence: Array) -> dict[str, Array]:
-            blur = _CELL_BLUR if self.by_position else 0
-            mask = min_max_scale(gaussian_blur(jax.nn.relu(evidence), blur))
-            saliency = min_max_scale(resize(mask, (image.shape[0], image.shape[1])))
-            return {
-                "mask": mask,
-                "saliency": saliency,
-                "perturbed": saliency[..., None] * image,
-                "empty": jnp.where(mask.max() == 0, Empty.NO_EVIDENCE, Empty.NO),
-            }
+        def draw(image: Array, evidence: Array) -> Drawn:
+            heat_map = gaussian_blur(jax.nn.relu(evidence), _CELL_BLUR if self.by_position else 0)
+            return draw_scaled(image, heat_map, Empty.NO_EVIDENCE)
 
         evidence, targets, logits = class_evidence(
             model, self.layer, images, keys, targets, by_position=self.by_position
         )
-        return jax.vmap(one_image)(images, evidence), targets, logits
+        return jax.vmap(draw)(images, evidence), targets, logits
 
 
 @jax.jit
-def _explain_chunk(shared: tuple[GradCam, Classifier, Array], chunk: tuple[Array, ...]) -> Any:
+def _explain_chunk(
+    shared: tuple[GradCam, Classifier, Array], chunk: tuple[Array, Array, Array]
+) -> tuple[Drawn, Array, Array]:
     (method, model, key), (images, targets, ids) = shared, chunk
     return method(model, images, targets, sample_keys(key, ids))
 
 
+@declare(presets={"default": {}, "published": {}}, is_quick=True)
 def grad_cam(
     model: Classifier,
-    images: Any,
-    targets: Any = None,
+    images: Images,
+    targets: Classes | None = None,
     *,
     layer: str | None = None,
     preset: str | None = None,
-    key: Array | int = 0,
-    ids: Any = None,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
 ) -> Explanation:
-    """ReLU(Σ_k w_k·A_k) of a layer's activations A, with w_k the spatial mean of ∂logit/∂A_k.
+    """Show where a layer's activations speak for the class, by Grad-CAM (Selvaraju et al., 2017).
 
-    The mask is that map at the layer's resolution, and the saliency its bilinear upsampling. Both
-    are scaled to [0, 1], and a flat map becomes zeros. Unlike the other drivers, this one also
-    runs under `jit`, `vmap` and `grad`, where it checks only shapes.
+    The map is ReLU(Σ_k w_k·A_k) of the activations A, where w_k is the spatial mean of
+    ∂logit/∂A_k. This function also runs under `jit`, `vmap` and `grad`, where it checks only
+    shapes.
 
     Args:
-        layer: A name from `model.layers()`. By default the last feature map, or in a transformer
-            with a class token the norm before the last attention.
-        preset: "published" always takes that layer. "default" does not where unpadded convolutions
-            have cut away over a fifth of the image's side, as in LeNet. It takes the last layer
-            that covers the image, with LayerCAM's weights (Jiang et al., 2021).
-        key, ids: The noise of a stochastic model, as in `optimize`.
-        progress: Called with the images done and to do.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        targets: Class indices or names, one or one for each image. By default the predictions.
+        layer: A module's name, such as layer4. By default the last feature map, or in a
+            transformer with a class token the norm before the last attention.
+        preset: "default" or "published". They differ where unpadded convolutions cut away over a
+            fifth of the image's side, as in LeNet. There "default" takes the last layer that
+            covers the image, with LayerCAM's weights (Jiang et al., 2021).
+        key: A seed or a JAX key, for the noise of a stochastic model.
+        ids: (N,) numbers that select each image's noise. By default the images' positions.
+        progress: Called with the images that are done, and the images in all.
+
+    Returns:
+        The map at the layer's resolution as `mask`, and its bilinear upsampling as `saliency`.
+        Both are scaled to [0, 1], and a flat map becomes zeros.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> from jax.ad_checkpoint import checkpoint_name
+        >>> def network(x):
+        ...     return checkpoint_name(x[:, ::2, ::2], "features").mean((1, 2))
+        >>> model = jp.Classifier(network, input_shape=(8, 8, 3))
+        >>> result = jp.grad_cam(model, np.ones((2, 8, 8, 3)), layer="features")
+        >>> result.mask.shape, result.saliency.shape
+        ((2, 4, 4), (2, 8, 8))
     """
     key = check_key(key)
     traced = is_traced(model, images, targets, key)
-    pixels = as_pixels(images) if traced else check_images(images, model.input_shape)
+    pixels = as_pixels(images) if traced else pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
-    method, head = GradCam.for_model(model, shape, layer, preset), model.head(shape)
-    ids = ids if is_traced(ids) else check_ids(ids, count)
+    method = GradCam.for_model(model, shape, layer, preset)
+    image_ids = ids if is_traced(ids) else check_ids(ids, count)
+    indices: PyTree = targets
     if targets is None:
-        targets = np.full(count, PREDICTED, np.int32)
+        indices = np.full(count, PREDICTED, np.int32)
     elif not is_traced(targets):
-        targets = check_classes(
-            "targets", targets, count, model.class_count(shape), model.class_names
-        )
+        indices = model.check_targets("targets", targets, pixels.shape)
 
     if traced:
-        maps, targets, logits = _explain_chunk(
-            (method, model, key), (pixels, jnp.broadcast_to(targets, count), ids)
-        )
-        return explanation_of(maps, targets, logits, {}, head)
+        rows = pixels, jnp.broadcast_to(indices, count), image_ids
+        return make_explanation(model, pixels, *_explain_chunk((method, model, key), rows))
     frozen = model.frozen(long_job=count >= LONG_JOB, layers=[method.layer])
-    maps, targets, logits = map_chunks(
+    drawn, indices, logits = map_chunks(
         _explain_chunk,
         (method, frozen, key),
-        (pixels, targets, ids),
+        (pixels, indices, image_ids),
         model.capacity(shape),
         progress,
     )
-    return make_explanation(maps, targets, check_logits(logits, head), {}, head)
+    return make_explanation(model, pixels, drawn, indices, model.head(shape).check_logits(logits))

@@ -1,34 +1,62 @@
-"""What the mask methods share: a mask in [0, 1], moved by Adam, in one of two games or in both."""
+"""What the mask methods share: a mask in [0, 1], moved by Adam, in one of two games or in both.
 
+In the preservation game the mask keeps a small region that holds the class. In the deletion game it
+replaces a small region whose loss removes the class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any, ClassVar, Literal, get_args
+from typing import Annotated, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxperturb.checks import check_choice, check_count, check_numbers, is_traced
-from jaxperturb.engine.loop import MAX_SAMPLES, run
-from jaxperturb.engine.method import Method, State, Task, Terms, cosine_decay
-from jaxperturb.explain.explanation import Empty, Explanation, make_explanation
+from jaxperturb.checks import check_choice, check_ids, check_key, is_traced, to_numpy
+from jaxperturb.engine.loop import FixedStepMethod
+from jaxperturb.engine.method import State, Terms, cosine_decay
+from jaxperturb.engine.settings import EachImage, PerImage, Range
+from jaxperturb.engine.task import Task
+from jaxperturb.explain.explanation import Drawn, Empty, Explanation, make_explanation
 from jaxperturb.explain.odds_scale import OddsScale, against_fill
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.ops.filters import shift
-from jaxperturb.pytrees import pytree, static
+from jaxperturb.pytrees import per_image, pytree, static
 from jaxperturb.runtime.devices import check_memory
+from jaxperturb.types import AnyArray, Classes, Ids, Images, Key, Progress, PyTree
 
-Game = Literal["preservation", "deletion", "both"]
-Objective = Literal["probability", "log"]
-MaskInit = Literal["ones", "zeros"] | float | np.ndarray | Array
+Game: TypeAlias = Literal["preservation", "deletion", "both"]
+Objective: TypeAlias = Literal["probability", "log"]
+MaskInit: TypeAlias = Annotated[Literal["ones", "zeros"] | float | AnyArray, EachImage(rank=2)]
+Beta2: TypeAlias = Annotated[PerImage, Range(0, 0.99999)]
+Decay: TypeAlias = Annotated[PerImage, Range(0, 1)]
+Jitter: TypeAlias = Annotated[int, Range(0, 1024)]
+# The σ of a Gaussian blur, in pixels.
+Sigma: TypeAlias = Annotated[float, Range(0, 200)]
 
+# The side of the images that the methods were published for.
+PUBLISHED_SIDE = 224
 _NAMED_STARTS = {"ones": 1.0, "zeros": 0.0}
 
 
-def _start_values(mask_init: MaskInit) -> Any:
+def is_small(size: Sequence[int]) -> bool:
+    """Whether images of this (H, W) are like digits and thumbnails, and not like photographs.
+
+    There an object fills the picture, and many regions hold its class. So the default masks also
+    play the deletion game, which costs little at this size.
+    """
+    return min(size) <= 64
+
+
+def _start_values(mask_init: MaskInit) -> ArrayLike:
     if isinstance(mask_init, str):
         check_choice("mask_init", mask_init, _NAMED_STARTS)
         return _NAMED_STARTS[mask_init]
@@ -36,25 +64,23 @@ def _start_values(mask_init: MaskInit) -> Any:
 
 
 @pytree
-class MaskMethod(Method):
-    """A mask of 1 keeps a pixel, and 0 replaces it.
+class MaskMethod(FixedStepMethod):
+    """The base of PixelMask and Meaningful Perturbations. A mask of 1 keeps a pixel.
 
     Over `steps` steps the learning rate falls by the fraction `decay`, along half a cosine. With
-    `relative`, the target's log-odds are read against the fill's: see `odds_scale.against_fill`.
+    `relative`, the target's log-odds are measured against the fill's: see `odds_scale`.
     """
 
-    lr: float
-    l1: float
-    tv: float
-    beta2: float = 0.999
-    decay: float | None = None
-    steps: float | None = None
+    lr: float = per_image(default=0.1)
+    l1: float = per_image(default=1.0)
+    tv: float = per_image(default=0.0)
+    beta2: float = per_image(default=0.999)
+    decay: float | None = per_image(default=None)
+    steps: int | None = None
     game: Game = static(default="preservation")
     objective: Objective = static(default="probability")
     jitter: int = static(default=0)
     relative: bool = static(default=False, kw_only=True)
-
-    per_image: ClassVar[tuple[str, ...]] = ("lr", "l1", "tv", "beta2", "decay")
 
     def __post_init__(self) -> None:
         if self.steps is not None or self.decay is None:
@@ -63,40 +89,44 @@ class MaskMethod(Method):
             raise ValueError("decay needs steps, the number of updates that it is spread over.")
         object.__setattr__(self, "decay", None)
 
-    def check(self) -> None:
-        """Refuse settings out of range. They must be concrete, so this is for the host."""
-        for name in ("lr", "l1", "tv"):
-            check_numbers(name, getattr(self, name))
-        check_numbers("beta2", self.beta2, 0, 0.99999)
-        check_numbers("decay", 0 if self.decay is None else self.decay, 0, 1)
-        check_choice("game", self.game, get_args(Game))
-        check_choice("objective", self.objective, get_args(Objective))
-        check_count("jitter", self.jitter, 0, 1024)
-
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The (h, w) of the mask for an (H, W, C) image."""
         raise NotImplementedError
 
     def has_noise(self) -> bool:
-        """Whether samples differ, apart from jitter. For the host, like `check`."""
+        """Whether samples differ, apart from jitter. The settings must not be traced."""
         raise NotImplementedError
 
     def init(
         self,
         model: Classifier,
-        image: Array,
-        target: Array | int | None = None,
+        image: ArrayLike,
+        target: ArrayLike | None = None,
         key: Array | None = None,
-        data: Any = None,
+        data: PyTree = None,
         *,
         mask_init: MaskInit = "ones",
     ) -> State:
+        """Make the state before the first step.
+
+        Args:
+            model: The classifier.
+            image: One (H, W, C) image of floats in [0, 1].
+            target: A class index. By default the predicted class.
+            key: A JAX key, for a stochastic model. By default that of seed 0.
+            data: Not used.
+            mask_init: The first mask: "ones", "zeros", a number, or an (h, w) array.
+
+        Returns:
+            The state to give to `draw` and `step`.
+        """
         return super().init(model, image, target, key, {"start": _start_values(mask_init)})
 
     def has_probes(self, head: Head) -> bool:
         return self.relative or head.needs_scale
 
-    def with_scale(self, task: Task, filled_logits: Array | None, **data: Any) -> Task:
-        """The task with `data`, and the scale for these logits of an image that is all fill."""
+    def with_scale(self, task: Task, filled_logits: Array | None, **data: Array) -> Task:
+        """Add `data` to the task, and the `OddsScale` for the logits of an image of all fill."""
         scale = OddsScale()
         if filled_logits is not None and (self.relative or task.head.needs_scale):
             scale = against_fill(task, filled_logits)
@@ -115,7 +145,7 @@ class MaskMethod(Method):
     def jittered(self, image: Array, offset: Array | None) -> Array:
         return image if offset is None else shift(image, offset)
 
-    def mix(self, mask: Array, task: Task, noise: Any) -> Array:
+    def mix(self, mask: Array, task: Task, noise: PyTree) -> Array:
         """The image under a mask."""
         raise NotImplementedError
 
@@ -123,13 +153,13 @@ class MaskMethod(Method):
         """How far the target's log-odds are from the goal of the preservation or deletion game."""
         raise NotImplementedError
 
-    def perturb(self, params: Array, task: Task, noise: Any) -> Array:
-        """For both games, the image with the marked region kept, and with it replaced."""
+    def perturb(self, params: Array, task: Task, noise: PyTree) -> Array:
+        """The masked image. Both games together take two views: the region kept, and replaced."""
         if self.game != "both":
             return self.mix(params, task, noise)
         return jnp.stack([self.mix(mask, task, noise) for mask in (params, 1 - params)])
 
-    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
+    def sample_loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         views = jnp.atleast_2d(logits)
         log_odds = self.log_odds(views[0], task)
         distortion = self.distortion(log_odds, task, preserves=self.game != "deletion")
@@ -145,47 +175,52 @@ class MaskMethod(Method):
         """The part of the mask that the game wants small, and that the saliency shows."""
         return 1 - mask if self.game == "deletion" else mask
 
-    def maps(self, mask: Array, saliency: Array, perturbed: Array, task: Task) -> dict[str, Array]:
+    def drawn(self, mask: Array, saliency: Array, perturbed: Array, task: Task) -> Drawn:
         """What `finish` returns. A map with nothing to show is zeros, with the cause."""
         empty = task.data["scale"].why_empty(mask)
         saliency = jnp.where(empty == Empty.NO, saliency, 0)
-        return {"mask": mask, "saliency": saliency, "perturbed": perturbed, "empty": empty}
+        return Drawn(mask, saliency, perturbed, empty)
 
     def project(self, params: Array, task: Task) -> Array:
         return jnp.clip(params, 0, 1)
 
     def optimizer(self) -> optax.GradientTransformation:
-        steps, decay = (1, 0) if self.decay is None else (self.steps, self.decay)
-        return optax.adam(cosine_decay(self.lr, steps, decay), b2=self.beta2)
+        if self.decay is None or self.steps is None:
+            return optax.adam(cosine_decay(self.lr, 1, 0), b2=self.beta2)
+        return optax.adam(cosine_decay(self.lr, self.steps, self.decay), b2=self.beta2)
 
+    def explain(
+        self,
+        model: Classifier,
+        images: Images,
+        targets: Classes | None,
+        *,
+        noise_samples: int,
+        mask_init: MaskInit,
+        key: Key,
+        ids: Ids | None,
+        progress: Progress | None,
+        chunk_size: int | None,
+    ) -> Explanation:
+        """Run the method's `steps` on a batch. `pixel_mask` documents the arguments."""
+        pixels, key = pixels_for(model, images), check_key(key)
+        ids = check_ids(ids, len(pixels))
+        if not (self.has_noise() or self.jitter or model.stochastic):
+            noise_samples = 1  # they would all be the same
 
-def explain_with(
-    kind: type[MaskMethod],
-    settings: dict[str, Any],
-    model: Classifier,
-    pixels: np.ndarray,
-    targets: Any,
-    **run_options: Any,
-) -> Explanation:
-    """Check a mask method's resolved settings, and run it."""
-    fields = dict(settings)
-    steps, mask_init = fields["steps"], fields.pop("mask_init")
-    samples = check_count("noise_samples", fields.pop("noise_samples"), 1, MAX_SAMPLES)
-    method = kind(**fields)
-    method.check()
-    if not (method.has_noise() or method.jitter or model.stochastic):
-        samples = 1  # they would all be the same
+        shape = (len(pixels), *self.mask_shape(pixels.shape[1:]))
+        check_memory(f"An array of {shape} masks", 8 * prod(shape))
+        start = to_numpy(_start_values(mask_init)).astype(np.float32)
+        if start.shape not in ((), shape[1:], shape):
+            raise ValueError(f"mask_init has shape {start.shape}, not {shape[1:]} or {shape}.")
+        if not ((start >= 0) & (start <= 1)).all():
+            raise ValueError("mask_init must lie in [0, 1].")
 
-    shape = (len(pixels), *method.mask_shape(pixels.shape[1:]))
-    check_memory(f"An array of {shape} masks", 8 * prod(shape))
-    start = np.asarray(_start_values(mask_init), np.float32)
-    if start.shape not in ((), shape[1:], shape):
-        raise ValueError(f"mask_init has shape {start.shape}, not {shape[1:]} or {shape}.")
-    if not ((start >= 0) & (start <= 1)).all():
-        raise ValueError("mask_init must lie in [0, 1].")
-
-    data = {"start": np.broadcast_to(start, shape)}
-    options = {"steps": steps, "samples": samples, "data": data, **run_options}
-    result = run(model, method, pixels, targets, **options)
-    head = model.head(pixels.shape[1:])
-    return make_explanation(result.params, result.targets, result.logits, result.history, head)
+        data = {"start": np.broadcast_to(start, shape)}
+        method, tasks = self.tasks_for(model, pixels, targets, key, ids, data)
+        result = method.run_tasks(
+            model, tasks, self.steps or 0, noise_samples, key, ids, progress, chunk_size
+        )
+        return make_explanation(
+            model, pixels, result.params, result.targets, result.logits, result.history
+        )

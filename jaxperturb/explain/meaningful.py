@@ -1,7 +1,9 @@
 """Meaningful Perturbations (Fong and Vedaldi, ICCV 2017)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,81 +11,34 @@ import numpy as np
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.checks import check_choice, check_count, check_images, check_number, check_numbers
-from jaxperturb.engine.method import Task, Terms
-from jaxperturb.engine.presets import Presets, is_small, resolve
-from jaxperturb.explain.explanation import Explanation
-from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
+from jaxperturb.checks import check_count
+from jaxperturb.engine.declaration import Presets, Settings, declare
+from jaxperturb.engine.method import Terms
+from jaxperturb.engine.settings import PerImage, Range, Samples, Steps
+from jaxperturb.engine.task import Task
+from jaxperturb.explain.explanation import Drawn, Explanation
+from jaxperturb.explain.mask_method import (
+    PUBLISHED_SIDE,
+    Beta2,
+    Decay,
+    Game,
+    Jitter,
+    MaskInit,
+    MaskMethod,
+    Objective,
+    Sigma,
+    is_small,
+)
 from jaxperturb.explain.odds_scale import prefers_blank
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
 from jaxperturb.ops.filters import blend, gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import normal
-from jaxperturb.pytrees import pytree, static
-from jaxperturb.types import Progress
+from jaxperturb.pytrees import per_image, pytree, static
+from jaxperturb.types import Classes, Ids, Images, Key, Progress
 
-Fill = Literal["auto", "blur", "constant", "noise"]
-
-_PUBLISHED = {
-    "steps": 100,
-    "noise_samples": 1,
-    "mask_init": "ones",
-    "beta2": 0.999,
-    "decay": 0.0,
-    "objective": "probability",
-    "lr": 0.2,
-    "l1": 0.01,
-    "tv": 0.02,
-    "tv_beta": 3.0,
-    "noise_std": 1.0,
-    "mask_size": 28,
-    "game": "deletion",
-    "fill": "blur",
-    "blur_sigma": 5.0,
-    "blur_size": 11,
-    "mask_blur": 0.0,
-    "jitter": 0,
-    "relative": False,
-}
-# The authors' code sums its penalties over a 28×28 mask, where ours are means.
-_AUTHORS = _PUBLISHED | {
-    "steps": 300,
-    "lr": 0.1,
-    "l1": 1e-4 * 28 * 28,
-    "tv": 1e-2 * 28 * 27,
-    "noise_std": 0.0,
-    "blur_sigma": 10.0,
-    "blur_size": None,
-    "mask_blur": 5.0,
-    "jitter": 4,
-}
-
-
-def presets(size: Sequence[int]) -> Presets:
-    """The settings for images of this (H, W)."""
-    scale = min(size[:2]) / 224
-    default = _AUTHORS | {
-        "steps": 60,
-        "mask_init": 0.5,
-        "game": "preservation",
-        "objective": "log",
-        "lr": 0.15,
-        "beta2": 0.9,
-        "decay": 1.0,
-        "l1": 3.0,
-        "tv": 150.0,
-        "noise_std": None,
-        "mask_size": min(56, *size[:2]),
-        "blur_sigma": max(2.0, 10 * scale),
-        "mask_blur": max(1.0, 2 * scale),
-        "jitter": round(4 * scale),
-        "fill": "auto",
-        "relative": True,
-    }
-    if is_small(size):
-        default["game"] = "both"
-    fine = default | {"l1": 1.5, "tv": 10.0}
-    return {"default": default, "fine": fine, "published": _PUBLISHED, "authors": _AUTHORS}
+Fill: TypeAlias = Literal["auto", "blur", "constant", "noise"]
+_MOST_MASK_SIDE = 4096
 
 
 class Noise(NamedTuple):
@@ -95,49 +50,45 @@ class Noise(NamedTuple):
 
 
 def _noise_unit(model: Classifier, image: Array) -> Array:
+    """For each pixel, the change that is 1 after the model's normalisation."""
     return jnp.broadcast_to(jnp.array(model.std, image.dtype), image.shape)
 
 
 @pytree
 class MeaningfulPerturbation(MaskMethod):
-    """A small mask m, upsampled by U, against a fill b. The fields default to the published ones.
+    """Meaningful Perturbations at the pure level: a small mask m, upsampled by U, and a fill b.
 
     z = U(m)·x + (1 − U(m))·b + noise,   loss = p(z) + l1·mean|1 − m| + tv·TV_β(m)
 
     The noise has `noise_std` after the model's normalisation. The preservation game has 1 − p(z)
     and |m|. The log objective has −log(1 − p(z)) to delete, and −log p(z) to preserve.
+
+    The fields are settings of `meaningful_perturbation`, which documents them. They default to the
+    published values. Use `init`, `draw` and `step` on one image, under your own `jit` or `vmap`.
+
+    Example:
+        >>> import jax
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+        >>> method = jp.MeaningfulPerturbation(mask_size=4)
+        >>> state = method.init(model, images[0])
+        >>> state, terms = method.step(model, state, method.draw(state, jax.random.key(0)))
+        >>> state.params.shape
+        (4, 4)
     """
 
-    lr: float = 0.2
-    l1: float = 0.01
-    tv: float = 0.02
+    lr: float = per_image(default=0.2)
+    l1: float = per_image(default=0.01)
+    tv: float = per_image(default=0.02)
     game: Game = static(default="deletion")
-    tv_beta: float = 3.0
-    noise_std: float = 1.0
+    tv_beta: float = per_image(default=3.0)
+    noise_std: float = per_image(default=1.0)
     mask_size: int | tuple[int, int] = static(default=28)
     fill: Fill = static(default="blur")
     blur_sigma: float = static(default=5.0)
     blur_size: int | None = static(default=11)
     mask_blur: float = static(default=0.0)
-
-    per_image = (*MaskMethod.per_image, "tv_beta", "noise_std")
-
-    def check(self) -> None:
-        super().check()
-        check_numbers("tv_beta", self.tv_beta, 0.01, 100)
-        check_numbers("noise_std", self.noise_std)
-        check_choice("fill", self.fill, get_args(Fill))
-        for name in ("blur_sigma", "mask_blur"):
-            check_number(name, getattr(self, name), 0, 200)
-        if (
-            self.blur_size is not None
-            and check_count("blur_size", self.blur_size, 1, 1201) % 2 == 0
-        ):
-            raise ValueError(f"blur_size must be odd, not {self.blur_size}.")
-        if np.shape(self.mask_size) not in ((), (2,)):
-            raise ValueError(f"mask_size is one side or (height, width), not {self.mask_size}.")
-        for side in self.mask_shape(()):
-            check_count("mask_size", side, 1, 4096)
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         size = self.mask_size
@@ -159,16 +110,17 @@ class MeaningfulPerturbation(MaskMethod):
     def probes(self, model: Classifier, task: Task) -> Array:
         """Each fill, under one fixed draw of the noise."""
         noise = _noise_unit(model, task.image) * normal(jax.random.key(0), task.image.shape)
-        fills = [fill + self.of(task).noise_std * noise for fill in self._fills(model, task.image)]
+        noise_std = self.for_image(task).noise_std
+        fills = [fill + noise_std * noise for fill in self._fills(model, task.image)]
         return jnp.stack(fills).clip(0, 1)
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         image, fills = task.image, self._fills(model, task.image)
         fill, filled_logits = fills[0], None
-        if task.probed is not None:
-            takes_last = prefers_blank(task, task.probed[0], task.probed[-1])
+        if task.probe_logits is not None:
+            takes_last = prefers_blank(task, task.probe_logits[0], task.probe_logits[-1])
             fill = jnp.where(takes_last, fills[-1], fills[0])
-            filled_logits = jnp.where(takes_last, task.probed[-1], task.probed[0])
+            filled_logits = jnp.where(takes_last, task.probe_logits[-1], task.probe_logits[0])
         unit = _noise_unit(model, image)
         return self.with_scale(task, filled_logits, fill=fill, unit=unit, std=image.std())
 
@@ -198,91 +150,135 @@ class MeaningfulPerturbation(MaskMethod):
         l1, tv = losses.l1(self.marked(params)), losses.total_variation(params, self.tv_beta)
         return self.l1 * l1 + self.tv * tv, {"l1": l1, "tv": tv}
 
-    def finish(self, params: Array, task: Task) -> dict[str, Array]:
+    def finish(self, params: Array, task: Task) -> Drawn:
         saliency = min_max_scale(self.upsample(self.marked(params), task))
-        return self.maps(params, saliency, jnp.clip(self.mix(params, task, None), 0, 1), task)
+        return self.drawn(params, saliency, jnp.clip(self.mix(params, task, None), 0, 1), task)
 
 
+def presets(size: Sequence[int]) -> Presets:
+    """How each preset differs from the function's signature, for images of this (H, W)."""
+    scale = min(size) / PUBLISHED_SIDE
+    default: Settings = {
+        "mask_size": min(56, *size),
+        "game": "both" if is_small(size) else "preservation",
+        "blur_sigma": max(2.0, 10 * scale),
+        "mask_blur": max(1.0, 2 * scale),
+        "jitter": round(4 * scale),
+    }
+    fine = default | {"l1": 1.5, "tv": 10.0}
+    published = MeaningfulPerturbation.defaults()
+    published |= {"steps": 100, "mask_init": "ones", "decay": 0.0}
+    authors = published | {
+        "steps": 300,
+        "lr": 0.1,
+        # The authors' code sums its penalties over a 28×28 mask, where ours are means.
+        "l1": 1e-4 * 28 * 28,
+        "tv": 1e-2 * 28 * 27,
+        "noise_std": 0.0,
+        "blur_sigma": 10.0,
+        "blur_size": None,
+        "mask_blur": 5.0,
+        "jitter": 4,
+    }
+    return {"default": default, "fine": fine, "published": published, "authors": authors}
+
+
+@declare(presets=presets)
 def meaningful_perturbation(
     model: Classifier,
-    images: Any,
-    targets: Any = None,
+    images: Images,
+    targets: Classes | None = None,
     *,
-    key: Array | int = 0,
     preset: str | None = None,
-    steps: int | None = None,
-    lr: float | None = None,
-    beta2: float | None = None,
-    decay: float | None = None,
-    l1: float | None = None,
-    tv: float | None = None,
-    tv_beta: float | None = None,
-    noise_std: float | None = None,
-    noise_samples: int | None = None,
+    steps: Steps = 60,
+    noise_samples: Samples = 1,
+    mask_init: MaskInit = 0.5,
+    beta2: Beta2 = 0.9,
+    decay: Decay = 1.0,
+    objective: Objective = "log",
+    lr: PerImage = 0.15,
+    l1: PerImage = 3.0,
+    tv: PerImage = 150.0,
+    tv_beta: Annotated[PerImage, Range(0.01, 100)] = 3.0,
+    noise_std: PerImage | None = None,
     mask_size: int | tuple[int, int] | None = None,
-    mask_init: MaskInit | None = None,
     game: Game | None = None,
-    objective: Objective | None = None,
-    fill: Fill | None = None,
-    blur_sigma: float | None = None,
-    blur_size: int | None = None,
-    mask_blur: float | None = None,
-    jitter: int | None = None,
-    relative: bool | None = None,
-    ids: Any = None,
+    fill: Fill = "auto",
+    blur_sigma: Sigma | None = None,
+    blur_size: Annotated[int, Range(1, 1201)] | None = None,
+    mask_blur: Sigma | None = None,
+    jitter: Jitter | None = None,
+    relative: bool = True,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
-    chunk_size: int | None = None,
+    chunk_size: Samples | None = None,
 ) -> Explanation:
     """Find the smallest smooth region whose presence holds the class, or whose removal loses it.
 
-    Settings left at None come from `preset`: "default", "fine", "published" or "authors". Arguments
-    that are not listed are those of `optimize`.
+    This is Meaningful Perturbations (Fong and Vedaldi, ICCV 2017). A setting whose default is None
+    follows the size of the images. A `PerImage` setting may have one value for each image.
 
     Args:
-        lr, beta2: Adam's rate, and the decay of its squared gradients.
-        decay: The share of the rate that is gone by the last step.
-        l1, tv, tv_beta: The weights of the mask's size and roughness, and the roughness's exponent.
-        noise_std: Of Gaussian noise added after the model's normalisation. By default 0.1, or
-            0.025 if the model takes plain pixels, which is as much.
-        noise_samples: The draws of noise and jitter that each step averages over.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        targets: Class indices or names, one or one for each image. By default the predictions.
+        preset: "default", "fine", "published" or "authors". A setting that you give overrides it.
+        steps: The number of updates.
+        noise_samples: The draws of noise that each step averages over.
+        mask_init: The first mask: "ones", "zeros", a number, one mask, or one for each image.
+        beta2: Adam's decay of its squared gradients.
+        decay: The fraction of the learning rate that is gone by the last step.
+        objective: "probability" as published, or "log", which still has a gradient where the
+            model is sure.
+        lr: The learning rate.
+        l1: The weight of the mask's size.
+        tv: The weight of the mask's roughness.
+        tv_beta: The exponent of the roughness.
+        noise_std: Of Gaussian noise that is added after the model's normalisation. By default 0.1,
+            or 0.025 if the model takes plain pixels, which is about as much.
         mask_size: The mask's side, or its (height, width).
-        mask_init: "ones", "zeros", a number, one mask, or one for each image.
-        game: "deletion", "preservation", or "both", which takes two passes a step.
+        game: "preservation" keeps a region that holds the class, and "deletion" removes one that
+            loses it. "both" takes two passes a step.
         fill: What replaces pixels: the image's "blur", its "constant" mean colour, or Gaussian
             "noise" around that colour. "auto" is the blur, unless that still has the class and the
             model's mean colour has less of it.
-        blur_sigma, blur_size: The fill's blur. The size is 11 when published, otherwise out to 3σ.
+        blur_sigma: σ of the fill's blur, in pixels.
+        blur_size: The odd side of that blur's kernel. By default it reaches out to 3σ.
         mask_blur: σ of a blur on the upsampled mask, in pixels.
-        objective: "probability" as published, or "log", which still has a gradient where the
-            model is sure.
         jitter: The image moves under the mask by up to this many pixels.
         relative: Where the fill alone still has the class, count only what the image adds to it.
+        key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
+        ids: (N,) whole numbers below 2**32. By default the images' positions.
+        progress: Called with the steps that are done and the steps in all, over all images.
+        chunk_size: The images that run together. By default chosen for the model and device.
+
+    Returns:
+        The (N, h, w) masks, the (N, H, W) saliency maps, the masked images, and the history.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+        >>> result = jp.meaningful_perturbation(model, images, steps=5, mask_size=4)
+        >>> result.mask.shape, result.saliency.shape
+        ((2, 4, 4), (2, 8, 8))
     """
-    images = check_images(images, model.input_shape)
-    settings = resolve(
-        presets(images.shape[1:]),
-        preset,
-        steps=steps,
-        lr=lr,
-        beta2=beta2,
-        decay=decay,
-        l1=l1,
-        tv=tv,
-        tv_beta=tv_beta,
-        noise_std=noise_std,
-        noise_samples=noise_samples,
-        mask_size=tuple(mask_size) if isinstance(mask_size, list) else mask_size,
-        mask_init=mask_init,
-        game=game,
-        objective=objective,
-        fill=fill,
-        blur_sigma=blur_sigma,
-        blur_size=blur_size,
-        mask_blur=mask_blur,
-        jitter=jitter,
-        relative=relative,
+    if noise_std is None:
+        noise_std = 0.025 if set(model.std) == {1} else 0.1
+    if blur_size is not None and blur_size % 2 == 0:
+        raise ValueError(f"blur_size must be odd, not {blur_size}.")
+    mask_size = _checked_mask_size(mask_size)
+    method, options = MeaningfulPerturbation.from_arguments(locals())
+    return method.explain(**options)
+
+
+def _checked_mask_size(size: object) -> tuple[int, int]:
+    sides = np.asarray(size, object)
+    if sides.shape not in ((), (2,)):
+        raise ValueError(f"mask_size is one side or (height, width), not {size}.")
+    height, width = np.broadcast_to(sides, 2)
+    return (
+        check_count("mask_size", height, 1, _MOST_MASK_SIDE),
+        check_count("mask_size", width, 1, _MOST_MASK_SIDE),
     )
-    if settings["noise_std"] is None:
-        settings["noise_std"] = 0.025 if set(model.std) == {1} else 0.1
-    options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}
-    return explain_with(MeaningfulPerturbation, settings, model, images, targets, **options)

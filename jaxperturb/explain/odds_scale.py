@@ -1,11 +1,15 @@
-"""Reading the target's log-odds against the fill, so that a mask has something to win."""
+"""Measuring the target's log-odds relative to the fill, the image that replaces masked pixels.
+
+If the fill alone already has the target class, the empty mask is the best one and shows nothing.
+So the log-odds are shifted and stretched until the fill has lost the target.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxperturb.engine.method import Task
+from jaxperturb.engine.task import Task
 from jaxperturb.explain.explanation import Empty
 
 # A fill has removed the target if it leaves log-odds below this: a probability of about 5%.
@@ -17,9 +21,10 @@ _FAINTEST_MASK = 0.01
 
 
 class OddsScale(NamedTuple):
-    """Masks see gain·log-odds + offset.
+    """The mask methods see gain·log-odds + offset in place of the log-odds.
 
     Attributes:
+        gain, offset: By default they change nothing.
         has_effect: Whether the image speaks for the target more than the fill does, or the fill
             removes the target. Otherwise no mask can show anything.
     """
@@ -42,9 +47,15 @@ def _keeps_target(task: Task, filled_logits: Array) -> Array:
     return task.head.needs_scale | (task.head.log_odds(filled_logits, task.target) > REMOVED)
 
 
+def _whole_and_filled(task: Task, filled_logits: Array) -> tuple[Array, Array]:
+    """The target's log-odds on the untouched image, and on the one that is all fill."""
+    log_odds = task.head.log_odds
+    return log_odds(task.logits, task.target), log_odds(filled_logits, task.target)
+
+
 def _effect_of(task: Task, filled_logits: Array) -> Array:
     """How much of the target's log-odds, or of a regression's value, the fill takes away."""
-    whole, filled = (task.head.log_odds(own, task.target) for own in (task.logits, filled_logits))
+    whole, filled = _whole_and_filled(task, filled_logits)
     return jnp.abs(whole - filled) if task.head.needs_scale else whole - filled
 
 
@@ -61,16 +72,16 @@ def against_fill(task: Task, filled_logits: Array) -> OddsScale:
     empty mask would then be the best one. So the fill is moved down to `REMOVED`, and the image
     toward as far above zero. A regression has no log-odds, and always gets this scale.
     """
-    whole, filled = (task.head.log_odds(own, task.target) for own in (task.logits, filled_logits))
+    whole, filled = _whole_and_filled(task, filled_logits)
     effect = _effect_of(task, filled_logits)
     has_effect = effect > 1e-4 * jnp.abs(whole)  # above rounding
     gain = -2 * REMOVED / jnp.where(has_effect, whole - filled, 1)
     if not task.head.needs_scale:
         gain = gain.clip(1, _MOST_GAIN)
-    is_kept = _keeps_target(task, filled_logits)
-    is_scaled = is_kept & has_effect
+    fill_keeps_target = _keeps_target(task, filled_logits)
+    is_scaled = fill_keeps_target & has_effect
     return OddsScale(
         jnp.where(is_scaled, gain, 1),
         jnp.where(is_scaled, REMOVED - gain * filled, 0),
-        has_effect | ~is_kept,
+        has_effect | ~fill_keeps_target,
     )

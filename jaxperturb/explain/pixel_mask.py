@@ -1,7 +1,9 @@
 """PixelMask (Kolek, Windesheim, Andrade-Loarca, Kutyniok and Levie, CVPR 2023)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,60 +11,31 @@ import optax
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.checks import check_choice, check_images, check_number
-from jaxperturb.engine.method import Task, Terms
-from jaxperturb.engine.presets import Presets, is_small, resolve
-from jaxperturb.explain.explanation import Explanation
-from jaxperturb.explain.mask_method import Game, MaskInit, MaskMethod, Objective, explain_with
+from jaxperturb.engine.declaration import Presets, Settings, declare
+from jaxperturb.engine.method import Terms
+from jaxperturb.engine.settings import PerImage, Range, Samples, Steps
+from jaxperturb.engine.task import Task
+from jaxperturb.explain.explanation import Drawn, Explanation
+from jaxperturb.explain.mask_method import (
+    PUBLISHED_SIDE,
+    Beta2,
+    Decay,
+    Game,
+    Jitter,
+    MaskInit,
+    MaskMethod,
+    Objective,
+    Sigma,
+    is_small,
+)
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.filters import blend, gaussian_blur
 from jaxperturb.ops.noise import normal, uniform
 from jaxperturb.ops.nonsmooth import absolute, clamp
 from jaxperturb.pytrees import pytree, static
-from jaxperturb.types import Progress
+from jaxperturb.types import Classes, Ids, Images, Key, Progress, PyTree
 
-Obfuscation = Literal["uniform", "gaussian", "zeros"]
-
-_PUBLISHED = {
-    "steps": 300,
-    "noise_samples": 16,
-    "mask_init": "ones",
-    "beta2": 0.999,
-    "decay": 0.0,
-    "objective": "probability",
-    "lr": 0.1,
-    "l1": 1.0,
-    "tv": 0.0,
-    "obfuscation": "uniform",
-    "noise_scale": 1.0,
-    "maximize_label": True,
-    "game": "preservation",
-    "gradient_blur": 0.0,
-    "jitter": 0,
-    "relative": False,
-}
-# The published objective, on a schedule that reaches its loss in an eighth of the passes.
-_QUICK = _PUBLISHED | {"steps": 600, "noise_samples": 1, "lr": 0.2, "beta2": 0.9, "decay": 1.0}
-
-
-def presets(size: Sequence[int]) -> Presets:
-    """The settings for images of this (H, W)."""
-    scale = min(size[:2]) / 224
-    default = _QUICK | {
-        "steps": 64,
-        "mask_init": 0.5,
-        "objective": "log",
-        "lr": 0.1,
-        "l1": 12.0,
-        "tv": max(50.0, 400 * scale**2),  # the same shape has steps of 1 / scale between pixels
-        "gradient_blur": max(1.5, 3 * scale),
-        "noise_scale": min(1.0, scale),  # a network for small images does not average noise away
-        "jitter": round(4 * scale),
-        "relative": True,
-    }
-    if is_small(size):
-        default |= {"game": "both", "l1": 6.0, "lr": 0.05}
-    return {"default": default, "published": _PUBLISHED, "quick": _QUICK}
+Obfuscation: TypeAlias = Literal["uniform", "gaussian", "zeros"]
 
 
 class Noise(NamedTuple):
@@ -74,27 +47,32 @@ class Noise(NamedTuple):
 
 @pytree
 class PixelMask(MaskMethod):
-    """One mask value for each pixel, against fresh noise v. The defaults are the published ones.
+    """PixelMask at the pure level: a mask value m for each pixel x, against fresh noise v.
 
     z = clamp(m·x + (1 − m)·v),   loss = (r − p(z))² + l1·mean|m| + tv·(Σ Δrow² + Σ Δcol²)/(H·W)
 
     r is 1 with `maximize_label`, and otherwise p(x). The deletion game has r = 0 and |1 − m|.
     The log objective has |log r − log p(z)| to preserve, and −log(1 − p(z)) to delete.
+
+    The fields are settings of `pixel_mask`, which documents them. They default to the published
+    values. Use `init`, `draw` and `step` on one image, under your own `jit`, `vmap` or `grad`.
+
+    Example:
+        >>> import jax
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+        >>> method = jp.PixelMask(lr=0.25)
+        >>> state = method.init(model, images[0])
+        >>> state, terms = method.step(model, state, method.draw(state, jax.random.key(0)))
+        >>> round(float(state.params.mean()), 2)
+        0.75
     """
 
-    lr: float = 0.1
-    l1: float = 1.0
-    tv: float = 0.0
     obfuscation: Obfuscation = static(default="uniform")
     maximize_label: bool = static(default=True)
     gradient_blur: float = static(default=0.0)
     noise_scale: float = 1.0
-
-    def check(self) -> None:
-        super().check()
-        check_choice("obfuscation", self.obfuscation, get_args(Obfuscation))
-        check_number("noise_scale", self.noise_scale)
-        check_number("gradient_blur", self.gradient_blur, 0, 200)
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         return image_shape[:2]
@@ -109,18 +87,18 @@ class PixelMask(MaskMethod):
 
     def probes(self, model: Classifier, task: Task) -> Array:
         """The image with every pixel replaced, by one fixed draw of the noise."""
-        noise = self.sample(task, jax.random.key(0))
-        return self.mix(jnp.zeros_like(task.image[..., 0]), self._with_statistics(task), noise)[
-            None
-        ]
+        noise, no_pixels = self.sample(task, jax.random.key(0)), jnp.zeros_like(task.image[..., 0])
+        return self.mix(no_pixels, self._with_statistics(task), noise)[None]
 
     def prepare(self, model: Classifier, task: Task) -> Task:
-        return self._with_statistics(task, None if task.probed is None else task.probed[0])
+        filled_logits = None if task.probe_logits is None else task.probe_logits[0]
+        return self._with_statistics(task, filled_logits)
 
     def sample(self, task: Task, key: Array) -> Noise:
         fill_key, offset_key = jax.random.split(key)
         draw = {"uniform": uniform, "gaussian": normal}.get(self.obfuscation)
-        return Noise(draw and draw(fill_key, task.image.shape), self.sample_offset(offset_key))
+        draws = draw(fill_key, task.image.shape) if draw else None
+        return Noise(draws, self.sample_offset(offset_key))
 
     def mix(self, mask: Array, task: Task, noise: Noise | Array | None) -> Array:
         draws, offset = noise if isinstance(noise, Noise) else Noise(noise)
@@ -133,12 +111,12 @@ class PixelMask(MaskMethod):
         return clamp(blend(mask, self.jittered(task.image, offset), fill))
 
     def distortion(self, log_odds: Array, task: Task, preserves: bool) -> Array:
-        own_odds = self.log_odds(task.logits, task)
-        holds_own = preserves and not self.maximize_label
+        clean_odds = self.log_odds(task.logits, task)
+        aims_at_clean = preserves and not self.maximize_label
         if self.objective == "log":
-            goal = self.log_distortion(own_odds, preserves) if holds_own else 0
+            goal = self.log_distortion(clean_odds, preserves) if aims_at_clean else 0
             return absolute(self.log_distortion(log_odds, preserves) - goal)
-        goal = jax.nn.sigmoid(own_odds) if holds_own else int(preserves)
+        goal = jax.nn.sigmoid(clean_odds) if aims_at_clean else int(preserves)
         return jnp.square(goal - jax.nn.sigmoid(log_odds))
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
@@ -146,89 +124,115 @@ class PixelMask(MaskMethod):
         return self.l1 * l1 + self.tv * tv, {"l1": l1, "tv": tv}
 
     def optimizer(self) -> optax.GradientTransformation:
+        """Adam, on the blurred gradient."""
         adam = super().optimizer()
 
-        def update(gradient: Any, state: Any, params: Any = None) -> Any:
+        def update(
+            gradient: PyTree, state: optax.OptState, params: optax.Params | None = None
+        ) -> tuple[optax.Updates, optax.OptState]:
             return adam.update(gaussian_blur(gradient, self.gradient_blur), state, params)
 
         return optax.GradientTransformation(adam.init, update)
 
-    def finish(self, params: Array, task: Task) -> dict[str, Array]:
+    def finish(self, params: Array, task: Task) -> Drawn:
         perturbed = jnp.clip(params[..., None] * task.image, 0, 1)
-        return self.maps(params, self.marked(params), perturbed, task)
+        return self.drawn(params, self.marked(params), perturbed, task)
 
 
+def presets(size: Sequence[int]) -> Presets:
+    """How each preset differs from the signature of `pixel_mask`, for images of this (H, W)."""
+    scale = min(size) / PUBLISHED_SIDE
+    default: Settings = {
+        "game": "preservation",
+        "lr": 0.1,
+        "l1": 12.0,
+        "tv": max(50.0, 400 * scale**2),  # the same shape has steps of 1 / scale between pixels
+        "gradient_blur": max(1.5, 3 * scale),
+        "noise_scale": min(1.0, scale),  # a network for small images does not average noise away
+        "jitter": round(4 * scale),
+    }
+    if is_small(size):
+        default |= {"game": "both", "lr": 0.05, "l1": 6.0}
+    published = PixelMask.defaults()
+    published |= {"steps": 300, "noise_samples": 16, "mask_init": "ones", "decay": 0.0}
+    # The published objective, on a schedule that reaches its loss in an eighth of the passes.
+    quick = published | {"steps": 600, "noise_samples": 1, "lr": 0.2, "beta2": 0.9, "decay": 1.0}
+    return {"default": default, "published": published, "quick": quick}
+
+
+@declare(presets=presets)
 def pixel_mask(
     model: Classifier,
-    images: Any,
-    targets: Any = None,
+    images: Images,
+    targets: Classes | None = None,
     *,
-    key: Array | int = 0,
     preset: str | None = None,
-    steps: int | None = None,
-    noise_samples: int | None = None,
-    lr: float | None = None,
-    beta2: float | None = None,
-    decay: float | None = None,
-    l1: float | None = None,
-    tv: float | None = None,
-    obfuscation: Obfuscation | None = None,
-    noise_scale: float | None = None,
-    mask_init: MaskInit | None = None,
-    maximize_label: bool | None = None,
+    steps: Steps = 64,
+    noise_samples: Samples = 1,
+    mask_init: MaskInit = 0.5,
+    beta2: Beta2 = 0.9,
+    decay: Decay = 1.0,
+    objective: Objective = "log",
+    lr: PerImage | None = None,
+    l1: PerImage | None = None,
+    tv: PerImage | None = None,
+    obfuscation: Obfuscation = "uniform",
+    noise_scale: Annotated[float, Range(0)] | None = None,
+    maximize_label: bool = True,
     game: Game | None = None,
-    objective: Objective | None = None,
-    gradient_blur: float | None = None,
-    jitter: int | None = None,
-    relative: bool | None = None,
-    ids: Any = None,
+    gradient_blur: Sigma | None = None,
+    jitter: Jitter | None = None,
+    relative: bool = True,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
-    chunk_size: int | None = None,
+    chunk_size: Samples | None = None,
 ) -> Explanation:
     """Find the fewest pixels that hold the class when all others turn to noise.
 
-    Settings left at None come from `preset`: "default", "published" or "quick". The arguments
-    that are not listed are those of `optimize`.
+    This is PixelMask (Kolek et al., CVPR 2023). A setting whose default is None follows the size
+    of the images. A `PerImage` setting may have one value for each image.
 
     Args:
-        noise_samples: The fills that each step averages over.
-        lr, beta2: Adam's rate, and the decay of its squared gradients.
-        decay: The share of the rate that is gone by the last step.
-        l1, tv: The weights of the mask's size and roughness.
-        obfuscation: The fill: "uniform" or "gaussian" noise with the image's own mean and
-            spread, or "zeros".
-        noise_scale: The noise's spread, as a fraction of the image's.
-        mask_init: "ones", "zeros", a number, one (H, W) mask, or one for each image.
-        maximize_label: Aim for a probability of 1, instead of the untouched image's.
-        game: "preservation"; "deletion" for the fewest pixels whose removal loses the class; or
-            "both", which takes two passes a step.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        targets: Class indices or names, one or one for each image. By default the predictions.
+        preset: "default", "published" or "quick". A setting that you give overrides it.
+        steps: The number of updates.
+        noise_samples: The draws of noise that each step averages over.
+        mask_init: The first mask: "ones", "zeros", a number, one mask, or one for each image.
+        beta2: Adam's decay of its squared gradients.
+        decay: The fraction of the learning rate that is gone by the last step.
         objective: "probability" as published, or "log", which still has a gradient where the
             model is sure.
+        lr: The learning rate.
+        l1: The weight of the mask's size.
+        tv: The weight of the mask's roughness.
+        obfuscation: What replaces pixels: "uniform" or "gaussian" noise with the image's own mean
+            and standard deviation, or "zeros".
+        noise_scale: The noise's standard deviation, as a fraction of the image's.
+        maximize_label: Aim for a probability of 1, instead of the untouched image's.
+        game: "preservation" keeps a region that holds the class, and "deletion" removes one that
+            loses it. "both" takes two passes a step.
         gradient_blur: σ of a blur on the gradient, in pixels. Without it, Adam makes a whole step
             of each pixel's noise.
         jitter: The image moves under the mask by up to this many pixels.
         relative: Where the fill alone still has the class, count only what the image adds to it.
+        key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
+        ids: (N,) whole numbers below 2**32. By default the images' positions.
+        progress: Called with the steps that are done and the steps in all, over all images.
+        chunk_size: The images that run together. By default chosen for the model and device.
+
+    Returns:
+        The (N, H, W) masks and saliency maps, the masked images, and the history of the loss.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+        >>> result = jp.pixel_mask(model, images, steps=5)
+        >>> result.saliency.shape, result.history["loss"].shape
+        ((2, 8, 8), (2, 5))
     """
-    images = check_images(images, model.input_shape)
-    settings = resolve(
-        presets(images.shape[1:]),
-        preset,
-        steps=steps,
-        noise_samples=noise_samples,
-        lr=lr,
-        beta2=beta2,
-        decay=decay,
-        l1=l1,
-        tv=tv,
-        obfuscation=obfuscation,
-        noise_scale=noise_scale,
-        mask_init=mask_init,
-        maximize_label=maximize_label,
-        game=game,
-        objective=objective,
-        gradient_blur=gradient_blur,
-        jitter=jitter,
-        relative=relative,
-    )
-    options = {"key": key, "ids": ids, "progress": progress, "chunk_size": chunk_size}
-    return explain_with(PixelMask, settings, model, images, targets, **options)
+    method, options = PixelMask.from_arguments(locals())
+    return method.explain(**options)

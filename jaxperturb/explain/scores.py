@@ -3,34 +3,45 @@ pointing game (Zhang et al., ECCV 2016), and conciseness-preciseness and halluci
 al., CVPR 2023). The functions of one image are pure.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
-import jax
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
-from jaxperturb.checks import (
-    check_boxes,
-    check_count,
-    check_ids,
-    check_images,
-    check_key,
-    check_number,
-)
-from jaxperturb.engine.loop import make_tasks
-from jaxperturb.engine.method import Task
+from jaxperturb.checks import check_boxes, check_count, check_number
+from jaxperturb.engine.result import Result
+from jaxperturb.engine.task import Task
+from jaxperturb.engine.variants import Variant, VariantMethod
+from jaxperturb.explain.explanation import Explanation
+from jaxperturb.explain.maps import Maps, check_maps
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.ops.filters import blend, blur, gaussian_blur, min_max_scale, resize
-from jaxperturb.ops.noise import sample_keys
-from jaxperturb.ops.windows import ceil_div
 from jaxperturb.pytrees import pytree, static
-from jaxperturb.runtime.chunks import map_chunks
-from jaxperturb.runtime.schedule import plan
-from jaxperturb.types import Progress
+from jaxperturb.types import AnyArray, Classes, Ids, Images, Key, Progress
 
-SCORES = ("insertion", "deletion", "pointing", "conciseness", "hallucination")
+# One image's boxes: (K, 4), or one box.
+Boxes: TypeAlias = AnyArray | Sequence[float] | Sequence[Sequence[float]]
+# Each score, and what it means.
+SCORES = {
+    "insertion": (
+        "How soon the target returns as the most salient pixels are restored. Higher is better."
+    ),
+    "deletion": (
+        "How much of the target stays as the most salient pixels are removed. Lower is better."
+    ),
+    "pointing": "Whether the map's maximum lies at a box of the object. Higher is better.",
+    "conciseness": (
+        "How much of the target the map keeps, for the pixels that it keeps. Higher is better."
+    ),
+    "hallucination": "Edges that the map adds to the image's own. Lower is better.",
+}
 MAX_CURVE_STEPS = 4096
 # Insertion starts from the published blur, which grows with images of over 224 pixels.
 _BLUR_SIGMA = 5
@@ -40,37 +51,52 @@ _POINTING_TOLERANCE = 15 / 224
 
 
 @pytree
-class Scores:
-    """One row for each image in every array.
+class Scores(Result):
+    """The scores of saliency maps, with one row for each image in every array.
 
     Attributes:
-        insertion, deletion: (N,) areas under the curves. A good map has high and low ones.
+        insertion, deletion: (N,) areas under the curves. A good map has a high and a low one.
         pointing: (N,) 1 for a hit and 0 for a miss. NaN for an image without a box.
-        conciseness: (N,) the share of p that saliency·image keeps, over the share of the image
-            that it keeps. NaN for a flat map.
+        conciseness: (N,) the fraction of the probability that saliency·image keeps, over the
+            fraction of the image that it keeps. NaN for a flat map.
         hallucination: (N,) edges that saliency·image adds, over the image's own. Low is good.
-        insertion_curve, deletion_curve: (N, steps + 1) of p, from no pixels to all.
+        insertion_curve, deletion_curve: (N, steps + 1) the probability, from no pixels to all.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+        >>> scores = jp.score_maps(model, images, images[..., 0], targets=0, steps=4)
+        >>> scores[0].deletion_curve.shape
+        (5,)
     """
 
-    insertion: Array
-    deletion: Array
-    pointing: Array
-    conciseness: Array
-    hallucination: Array
-    insertion_curve: Array
-    deletion_curve: Array
+    insertion: AnyArray
+    deletion: AnyArray
+    pointing: AnyArray
+    conciseness: AnyArray
+    hallucination: AnyArray
+    insertion_curve: AnyArray
+    deletion_curve: AnyArray
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return self.insertion.shape
+
+    def _summary(self) -> str:
+        insertion, deletion = np.asarray(self.insertion).mean(), np.asarray(self.deletion).mean()
+        return f"mean insertion {insertion:.3f}, mean deletion {deletion:.3f}"
 
 
 def ranks(saliency: Array) -> Array:
-    """(H, W) places from 0, the most salient first. Ties fall in a fixed random order."""
+    """Rank the (H, W) pixels from 0, the most salient first. Ties fall in a fixed random order."""
     shuffled = np.random.default_rng(0).permutation(saliency.size)
     order = jnp.asarray(shuffled)[jnp.argsort(-saliency.ravel()[shuffled], stable=True)]
     places = jnp.arange(saliency.size, dtype=jnp.int32)
     return jnp.zeros_like(places).at[order].set(places).reshape(saliency.shape)
 
 
-def pointing(saliency: Array, boxes: Array, tolerance: Any = 15) -> Array:
-    """The share of the map's maxima within `tolerance` pixels of one of the (K, 4) boxes.
+def pointing(saliency: Array, boxes: Array, tolerance: ArrayLike = 15) -> Array:
+    """The fraction of the map's maxima within `tolerance` pixels of one of the (K, 4) boxes.
 
     A box is top, left, bottom and right, half-open. An empty one does not count.
     """
@@ -80,11 +106,11 @@ def pointing(saliency: Array, boxes: Array, tolerance: Any = 15) -> Array:
         first, last = boxes[:, axis, None], boxes[:, axis + 2, None] - 1
         return jnp.square(jnp.maximum(first - lines, lines - last).clip(0))
 
-    counts = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    is_real = (boxes[:, 2:] > boxes[:, :2]).all(1)
     near = squared_gaps(0)[:, :, None] + squared_gaps(1)[:, None] <= tolerance**2
     peaks = saliency == saliency.max()
-    hits = ((near & counts[:, None, None]).any(0) & peaks).sum()
-    return jnp.where(counts.any(), hits / peaks.sum(), jnp.nan)
+    hits = ((near & is_real[:, None, None]).any(0) & peaks).sum()
+    return jnp.where(is_real.any(), hits / peaks.sum(), jnp.nan)
 
 
 def edges(image: Array) -> Array:
@@ -95,121 +121,148 @@ def edges(image: Array) -> Array:
 
 
 def hallucination(image: Array, explanation: Array) -> Array:
-    """The explanation's edge pixels over a pixel away from the image's, over the image's."""
-    own = edges(image)
-    is_far = blur(jnp.float32(own), np.ones(3)) == 0
-    return (edges(explanation) & is_far).sum() / jnp.maximum(own.sum(), 1)
+    """Count the explanation's edge pixels that touch none of the image's, per one of those."""
+    true_edges = edges(image)
+    is_far = blur(jnp.float32(true_edges), np.ones(3)) == 0
+    return (edges(explanation) & is_far).sum() / jnp.maximum(true_edges.sum(), 1)
 
 
 @pytree
-class _Scorer:
-    tolerance: Any
+class _Scorer(VariantMethod):
+    """The variants are the insertions from none, the deletions to all, and the masked image."""
+
+    tolerance: float
     steps: int = static(default=1)
-    group: int = static(default=1)
 
-    def __call__(self, model: Classifier, tasks: Task, keys: Array) -> Scores:
-        images, size, steps = tasks.image, tasks.image.shape[1:3], self.steps
-        saliency = jax.vmap(lambda m: resize(m, (size[0], size[1])))(tasks.data["maps"])
-        scaled, places = jax.vmap(min_max_scale)(saliency), jax.vmap(ranks)(saliency)
-        kept = scaled[..., None] * images
-        radius = round(_BLUR_SIGMA * max(1, min(size) / 224))
-        blurred = jax.vmap(lambda image: gaussian_blur(image, radius, 2 * radius + 1))(images)
-        constant = model.blank(images)
+    @property
+    def variants(self) -> int:
+        return 2 * self.steps + 1
 
-        def view(index: Array) -> Array:
-            """First the insertions, from none; then the deletions, to all; then `kept`."""
-            inserts = index < steps
-            share = jnp.where(inserts, index, index - steps + 1) / steps
-            masks = jnp.float32((places < jnp.round(share * places[0].size)) == inserts)
-            mixed = jax.vmap(blend)(masks, images, jnp.where(inserts, blurred, constant))
-            return jnp.where(index < 2 * steps, mixed, kept)
+    def prepare(self, model: Classifier, task: Task) -> Task:
+        image = task.image
+        height, width, _ = image.shape
+        saliency = resize(task.data["map"], (height, width))
+        sigma = round(_BLUR_SIGMA * max(1, min(height, width) / 224))
+        prepared = {
+            "saliency": saliency,
+            "ranks": ranks(saliency),
+            "masked": min_max_scale(saliency)[..., None] * image,
+            "blurred": gaussian_blur(image, sigma, 2 * sigma + 1),
+            "blank": model.blank(image),
+        }
+        return replace(task, data=task.data | prepared)
 
-        def probabilities(indices: Array) -> Array:
-            logits = model.apply(jax.vmap(view)(indices), jnp.tile(keys, len(indices)))
-            return jax.vmap(tasks.head.value, (0, None))(logits, tasks.target)
+    def variant(self, task: Task, number: Array, key: Array) -> Array:
+        data, inserts = task.data, number < self.steps
+        fraction = jnp.where(inserts, number, number - self.steps + 1) / self.steps
+        is_salient = data["ranks"] < jnp.round(fraction * data["ranks"].size)
+        fill = jnp.where(inserts, data["blurred"], data["blank"])
+        mixed = blend(jnp.float32(is_salient == inserts), task.image, fill)
+        return jnp.where(number < 2 * self.steps, mixed, data["masked"])
 
-        indices = jnp.arange(ceil_div(2 * steps + 1, self.group) * self.group)
-        found = lax.map(probabilities, indices.reshape(-1, self.group)).reshape(len(indices), -1).T
-        whole = tasks.head.value(tasks.logits, tasks.target)[:, None]
-        rising = tasks.head.curve(jnp.hstack([found[:, :steps], whole]), whole, found[:, :1])
-        later = jnp.hstack([whole, found[:, steps : 2 * steps + 1]])
-        later = tasks.head.curve(later, whole, later[:, -2:-1])
-        falling, held = later[:, :-1], later[:, -1] / later[:, 0]
-        share = kept.sum((1, 2, 3)) / images.sum((1, 2, 3))
+    def contribution(self, task: Task, variant: Variant) -> Array:
+        """The target's probability, at this variant's place in a row of zeros."""
+        is_own_place = jnp.arange(self.variants) == variant.number
+        return jnp.where(is_own_place, task.head.value(variant.logits, task.target), 0)
+
+    def finish(self, total: Array, task: Task) -> Scores:
+        head, masked = task.head, task.data["masked"]
+        inserted, deleted, of_masked = jnp.split(total, [self.steps, 2 * self.steps])
+        whole = head.value(task.logits, task.target)[None]
+        rising = head.curve(jnp.concatenate([inserted, whole]), whole, inserted[:1])
+        falling = head.curve(jnp.concatenate([whole, deleted]), whole, deleted[-1:])
+        probability_kept = head.curve(of_masked, whole, deleted[-1:])[0] / falling[0]
+        image_kept = masked.sum() / task.image.sum()
         return Scores(
-            insertion=jnp.trapezoid(rising, dx=1 / steps),
-            deletion=jnp.trapezoid(falling, dx=1 / steps),
-            pointing=jax.vmap(pointing, (0, 0, None))(
-                saliency, tasks.data["boxes"], self.tolerance
-            ),
-            conciseness=jnp.where(share > 0, held / share, jnp.nan),
-            hallucination=jax.vmap(hallucination)(images, kept),
+            insertion=jnp.trapezoid(rising, dx=1 / self.steps),
+            deletion=jnp.trapezoid(falling, dx=1 / self.steps),
+            pointing=pointing(task.data["saliency"], task.data["boxes"], self.tolerance),
+            conciseness=jnp.where(image_kept > 0, probability_kept / image_kept, jnp.nan),
+            hallucination=hallucination(task.image, masked),
             insertion_curve=rising,
             deletion_curve=falling,
+            head=head,
         )
 
 
-@jax.jit
-def _score_chunk(shared: tuple[_Scorer, Classifier, Array], chunk: tuple[Task, Array]) -> Scores:
-    (scorer, model, key), (tasks, ids) = shared, chunk
-    return scorer(model, tasks, sample_keys(key, ids))
-
-
-def _padded_boxes(boxes: Sequence[Any] | None, count: int) -> np.ndarray:
-    """(N, K, 4), where K is a power of two so that few programs serve."""
-    given = [[]] * count if boxes is None else boxes
+def _padded_boxes(boxes: Sequence[Boxes] | None, count: int) -> np.ndarray:
+    """(N, K, 4) boxes, padded with empty ones. K is a power of two, so few programs serve."""
+    if boxes is None:
+        return np.zeros((count, 1, 4), np.float32)
     order = "top, left, bottom, right"
-    if len(given) != count:
+    if len(boxes) != count:
         raise ValueError(f"boxes are ({order}), in one list for each of {count} images.")
-    lists = [check_boxes(f"image {number}", own, order) for number, own in enumerate(given)]
+    lists = [check_boxes(f"image {row}", boxes[row], order) for row in range(count)]
     most = max(1, *map(len, lists))
-    padded = np.zeros((count, 1 << (most - 1).bit_length(), 4), np.float32)
-    for row, own in zip(padded, lists, strict=True):
-        row[: len(own)] = own
+    padded = np.zeros((count, 2 ** (most - 1).bit_length(), 4), np.float32)
+    for row, image_boxes in zip(padded, lists, strict=True):
+        row[: len(image_boxes)] = image_boxes
     return padded
 
 
 def score_maps(
     model: Classifier,
-    images: Any,
-    maps: Any,
-    targets: Any = None,
+    images: Images,
+    maps: Explanation | Maps,
+    targets: Classes | None = None,
     *,
-    boxes: Sequence[Any] | None = None,
+    boxes: Sequence[Boxes] | None = None,
     steps: int = 32,
     tolerance: float | None = None,
-    key: Array | int = 0,
-    ids: Any = None,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
 ) -> Scores:
     """Score saliency maps from anywhere. It takes 2·steps + 2 forward passes for each image.
 
     Args:
-        maps: An `Explanation`, or (N, h, w) numbers of any range, high where the image matters.
-            They are resized bilinearly to the images.
-        targets: By default the explanation's, or else the predictions.
+        model: The classifier.
+        images: (N, H, W, C) floats in [0, 1] or uint8.
+        maps: An `Explanation`, or numbers of any range that are high where the image matters:
+            (N, h, w), (N, C, h, w) as Captum gives them, or (N, h, w, C). Channels are summed, and
+            the maps are resized bilinearly to the images.
+        targets: Class indices or names. By default the explanation's, or else the predictions.
         boxes: For each image, the (top, left, bottom, right) boxes of the target class, in the
-            pixels of `images`. `fit_boxes` makes them from a photograph's own.
+            pixels of `images`. `fit_boxes` makes them. Without them `pointing` is NaN.
         steps: The points on each curve, after the first.
         tolerance: How far from a box a hit may lie, in pixels. By default 15 for every 224 of
             the short side.
-        key, ids: The noise of a stochastic model, as in `optimize`.
+        key: A seed or a JAX key, for the noise of a stochastic model.
+        ids: (N,) numbers that select each image's noise. By default the images' positions.
+        progress: Called with the images that are done, and the images in all.
+
+    Returns:
+        Five scores for each image, and its insertion and deletion curves.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+        >>> red = images[..., 0]  # which is what class 0 of this model looks at
+        >>> good, bad = (jp.score_maps(model, images, m, targets=0, steps=4) for m in (red, -red))
+        >>> (good.insertion > bad.insertion).tolist()
+        [True, True]
     """
-    pixels = check_images(images, model.input_shape)
-    count, key, ids = len(pixels), check_key(key), check_ids(ids, len(pixels))
-    if hasattr(maps, "saliency"):
-        maps, targets = maps.saliency, maps.targets if targets is None else targets
-    maps = np.asarray(maps, np.float32)
-    if maps.ndim != 3 or len(maps) != count:
-        raise ValueError(f"maps are ({count}, h, w), not {maps.shape}. Sum any channels first.")
-    if not np.isfinite(maps).all():
-        raise ValueError("The maps hold NaN or infinite values.")
-    steps = check_count("steps", steps, 1, MAX_CURVE_STEPS)
-    data = {"maps": maps, "boxes": _padded_boxes(boxes, count)}
-    tasks = make_tasks(model, pixels, targets, key, ids, data)
-    chunk, group, _, capacity = plan(count, 2 * steps + 1, model.capacity(pixels.shape[1:]))
+    pixels = pixels_for(model, images)
+    if isinstance(maps, Explanation):
+        targets = maps.targets if targets is None else targets
+        maps = maps.saliency
+    data = {
+        "map": check_maps(maps, pixels.shape).sum(3),
+        "boxes": _padded_boxes(boxes, len(pixels)),
+    }
     if tolerance is None:
         tolerance = _POINTING_TOLERANCE * min(pixels.shape[1:3])
-    scorer = _Scorer(np.float32(check_number("tolerance", tolerance)), steps, group)
-    shared = scorer, model.frozen(), key
-    return jax.device_put(map_chunks(_score_chunk, shared, (tasks, ids), capacity, progress, chunk))
+    scorer = _Scorer(
+        check_number("tolerance", tolerance), check_count("steps", steps, 1, MAX_CURVE_STEPS)
+    )
+    return scorer.sum(
+        model,
+        pixels,
+        targets,
+        variants=scorer.variants,
+        data=data,
+        key=key,
+        ids=ids,
+        progress=progress,
+    )

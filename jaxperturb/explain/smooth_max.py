@@ -1,30 +1,37 @@
-"""The smooth masks of extremal perturbations, and their area term."""
+"""The smooth masks of extremal perturbations, and their area term.
+
+The mask has one parameter for each cell of `step` × `step` pixels. A pixel's value is a smooth
+maximum over the parameters near it, each weighted by its distance. Below, a *tap* is one of those
+nearby parameters, and a *phase* is a pixel's place within its cell.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, isqrt
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.windows import Pair, ceil_div, total
 
+# The inverse temperature of the softmax.
 _COLDNESS = 20
 
 
 def _in_rows(x: Array) -> Array:
-    """The taps lie on a square. A loop takes a row at a time, with the row unrolled."""
+    """Arrange the taps as their square, so that a loop can take one unrolled row at a time."""
     return x.reshape(isqrt(len(x)), -1, *x.shape[1:])
 
 
-def _pool(weights: Array, values: Array) -> tuple[Array, Array]:
+def _softmax_pool(weights: Array, values: Array) -> tuple[Array, Array]:
     """Σ v·softmax(20v) over taps, and its normaliser, where v = weights[tap, phase]·values[tap]."""
 
-    def add_row(sums: tuple[Array, Array], row: tuple[Array, Array]) -> Any:
-        odds = lax.optimization_barrier(jnp.exp(_COLDNESS * row[0][:, :, None] * row[1][:, None]))
+    def add_row(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple, None]:
+        row_weights, row_values = row
+        odds = materialize(jnp.exp(_COLDNESS * row_weights[:, :, None] * row_values[:, None]))
         terms = [w[:, None] * v[None] * e for w, v, e in zip(*row, odds, strict=True)]
         return (sums[0] + total(terms), sums[1] + total(list(odds))), None
 
@@ -38,24 +45,24 @@ def _pool(weights: Array, values: Array) -> tuple[Array, Array]:
 @jax.custom_vjp
 def _smooth_max(weights: Array, values: Array) -> Array:
     """(taps, phases) and (taps, cells) to (phases, cells). Only `values` has a gradient."""
-    return _pool(weights, values)[0]
+    return _softmax_pool(weights, values)[0]
 
 
 def _forward(weights: Array, values: Array) -> tuple[Array, tuple[Array, ...]]:
-    pooled, normaliser = _pool(weights, values)
+    pooled, normaliser = _softmax_pool(weights, values)
     return pooled, (weights, values, pooled, normaliser)
 
 
 def _backward(kept: tuple[Array, ...], gradient: Array) -> tuple[None, Array]:
-    """The exponentials are taken again: that is faster than storing them."""
+    """The custom VJP. It takes the exponentials again, which is faster than storing them."""
     weights, values, pooled, normaliser = kept
 
-    def from_phase(weight: Array, share: Array, offset: Array) -> Array:
+    def from_phase(weight: Array, scaled_gradient: Array, offset: Array) -> Array:
         logit = _COLDNESS * weight[:, None] * values
-        return share[None] * weight[:, None] * jnp.exp(logit) * (offset[None] + logit)
+        return scaled_gradient[None] * weight[:, None] * jnp.exp(logit) * (offset[None] + logit)
 
-    phases = lax.optimization_barrier((weights.T, gradient / normaliser, 1 - _COLDNESS * pooled))
-    return None, lax.optimization_barrier(total(list(map(from_phase, *phases))))
+    phases = materialize((weights.T, gradient / normaliser, 1 - _COLDNESS * pooled))
+    return None, materialize(total(list(map(from_phase, *phases))))
 
 
 _smooth_max.defvjp(_forward, _backward)
@@ -106,10 +113,10 @@ class Lattice:
             padded = jnp.pad(parameters, (self._padding, taps - 1 - self._padding), "wrap")
         else:
             padded = jnp.pad(parameters, self._padding)
-        padded = lax.optimization_barrier(padded)
+        padded = materialize(padded)
         rows, columns = (side - taps + 1 for side in padded.shape)
         views = [padded[i : i + rows, j : j + columns] for i in range(taps) for j in range(taps)]
-        values = lax.optimization_barrier(jnp.stack(views).reshape(taps**2, -1))
+        values = materialize(jnp.stack(views).reshape(taps**2, -1))
         pooled = _smooth_max(jnp.asarray(self._weights), values)
         cells = pooled.reshape(self.step, self.step, rows, columns).transpose(2, 0, 3, 1)
         whole = cells.reshape(rows * self.step, columns * self.step)
@@ -122,17 +129,21 @@ class Lattice:
         return area * (self.size[0] * self.size[1] / spread.size) if self.periodic else area
 
     def crop(self, spread: Array) -> Array:
+        """The mask without its margin."""
         margin = round(self.sigma)
         return spread[margin : margin + self.size[0], margin : margin + self.size[1]]
 
 
 def _kth_largest(values: Array, k: Array) -> Array:
-    """Of values of at least 0, whose bits sort as they do. XLA's CPU sort is far slower."""
+    """Find the k-th largest of values of at least 0, one bit at a time.
+
+    The bits of such floats sort as the floats do. XLA's sort is far slower on a CPU.
+    """
     bits = lax.bitcast_convert_type(values, jnp.int32)
 
-    def try_bit(index: Array, found: Array) -> Array:
-        trial = found | (jnp.int32(1 << 30) >> index)
-        return jnp.where(jnp.float32(bits >= trial).sum() >= k, trial, found)
+    def try_bit(index: Array, prefix: Array) -> Array:
+        trial = prefix | (jnp.int32(1 << 30) >> index)
+        return jnp.where(jnp.float32(bits >= trial).sum() >= k, trial, prefix)
 
     return lax.bitcast_convert_type(lax.fori_loop(0, 31, try_bit, jnp.int32(0)), jnp.float32)
 
@@ -145,6 +156,7 @@ def area_error(mask: Array, area: Array, tie: float = 0.0) -> Array:
     values = mask.ravel()
     ones, fixed = jnp.ceil(values.size * area - 1e-3), lax.stop_gradient(values)
     edge = _kth_largest(fixed, ones)
-    above, level = jnp.float32(fixed - edge > tie), jnp.float32(jnp.abs(fixed - edge) <= tie)
-    goal = above + level * (ones - above.sum()) / jnp.maximum(level.sum(), 1)
+    above, tied = jnp.float32(fixed - edge > tie), jnp.float32(jnp.abs(fixed - edge) <= tie)
+    goal = above + tied * (ones - above.sum()) / jnp.maximum(tied.sum(), 1)
+    # This is (values − r)² averaged over the tied entries' zeros and ones, where r² = r.
     return (values * (values - 2 * goal) + goal).mean()

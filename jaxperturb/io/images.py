@@ -14,9 +14,10 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from jaxperturb.checks import check_images, is_8_bit
-from jaxperturb.io.decoding import FORMATS, decode, is_npy
 from jaxperturb.io.files import PathLike, replacing
+from jaxperturb.io.image_formats import FORMATS, is_npy
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.decoding import decode
 from jaxperturb.model.fitting import (
     Size,
     fit_picture,
@@ -24,6 +25,7 @@ from jaxperturb.model.fitting import (
     input_size_of,
     photograph_shape,
 )
+from jaxperturb.model.inputs import check_model
 from jaxperturb.model.preprocessing import Fit
 from jaxperturb.runtime.devices import check_memory
 from jaxperturb.runtime.threads import map_in_order, usable_cores
@@ -157,6 +159,7 @@ def load_images(
         >>> images.shape, images[0, 0, 0].tolist()
         ((1, 8, 8, 3), [1.0, 0.0, 0.0])
     """
+    check_model(model)
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not paths:
         raise ValueError("There are no images.")
@@ -229,7 +232,16 @@ def matplotlib_data(name: str) -> Path:
 
 
 def sample_photograph() -> Path:
-    """Return the path of a portrait of Grace Hopper (US Navy, public domain)."""
+    """Find a photograph to try things on: Grace Hopper (US Navy, public domain).
+
+    Returns:
+        The path of a JPEG file that ships with Matplotlib.
+
+    Example:
+        >>> import jaxperturb as jp
+        >>> jp.sample_photograph().name
+        'grace_hopper.jpg'
+    """
     return matplotlib_data("sample_data/grace_hopper.jpg")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
-from jaxperturb.io.decoding import FORMATS, is_npy, is_other_file
+from jaxperturb.io.image_formats import FORMATS, is_npy, is_other_file
 from jaxperturb.io.layout import IMAGE_FOLDERS, is_output_folder
 
 # A class index, or a value for each output of a multi-label model or a regression.

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxperturb.checks import check_images
 from jaxperturb.io.datasets import Dataset
-from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS
+from jaxperturb.model.decoding import PixelRange
 
 IMAGE_KEYS = ("x", "images", "image", "data")
 LABEL_KEYS = ("y", "labels", "label", "targets")

@@ -86,4 +86,4 @@ def load_patch(path: PathLike, target: Labels | None = None) -> Patch:
     if target is None and stored is None:
         raise ValueError(f"{path} does not say which class it is for, so give its `target`.")
     label = np.array(json.loads(str(stored)) if target is None else target)
-    return jax.device_put(Patch(values[..., :-1], values[..., -1], label, {}))  # type: ignore[arg-type]
+    return jax.device_put(Patch(values[..., :-1], values[..., -1], label, {}))

@@ -13,13 +13,13 @@ from numpy.typing import DTypeLike
 from PIL import Image
 
 from jaxperturb.io.datasets import Dataset, Rows
-from jaxperturb.io.decoding import PixelRange
 from jaxperturb.io.images import load_images
 from jaxperturb.io.inputs import find_inputs
 from jaxperturb.io.label_tables import read_label_table
 from jaxperturb.io.labels import TEST_SPLITS, TRAIN_SPLITS
 from jaxperturb.io.npz import class_indices, read_npz
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.decoding import PixelRange
 from jaxperturb.runtime.devices import MEGABYTE
 
 # Files that decode to more bytes than this are read again in every epoch.

@@ -1,10 +1,11 @@
 """The Classifier: pixels in, logits out."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from math import prod
-from typing import Any, NamedTuple
+from functools import partial
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,15 @@ from jaxperturb.checks import (
     as_pixels,
     check_ids,
     check_image_shape,
-    check_images,
     check_key,
     is_traced,
     typed_key,
+    without_tensors,
 )
+from jaxperturb.model.classes import check_classes
+from jaxperturb.model.defender import Defended, Defender, defended_outputs
+from jaxperturb.model.footprint import footprint_of
+from jaxperturb.model.frozen import LONG_JOB, FrozenForms, Workload
 from jaxperturb.model.functions import (
     function_dataflow,
     function_layers,
@@ -29,24 +34,15 @@ from jaxperturb.model.functions import (
     split_nnx,
 )
 from jaxperturb.model.graph import Graph, Layer, Step
-from jaxperturb.model.graph.freeze import freeze
 from jaxperturb.model.heads import Binary, Head, TaskName, make_head
+from jaxperturb.model.inputs import pixels_for, refuse_torch_module
 from jaxperturb.model.layers import find_layer, from_stored, to_stored
 from jaxperturb.model.preprocessing import Fit, Preprocessing
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.compilation import programs_for
-from jaxperturb.runtime.devices import Capacity, Footprint, capacity, device_of
-
-# Fewer passes through a network than this are a quick look, which should not wait for the longer
-# compilation of the fastest kernels.
-LONG_JOB = 8
-
-
-class _FrozenForm(NamedTuple):
-    model: "Classifier"
-    source: list[Any]
-    job: dict[str, bool]
+from jaxperturb.runtime.devices import Capacity, capacity, device_of
+from jaxperturb.types import Ids, Images, Key, Labels, PyTree
 
 
 @dataclass(frozen=True)
@@ -64,8 +60,9 @@ class _Static:
     head: Head | None = None
 
 
-def per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> tuple[float, ...]:
-    numbers = tuple(float(value) for value in np.ravel(values))
+def per_channel(name: str, values: object, input_shape: Sequence[int] | None) -> tuple[float, ...]:
+    """Check a mean or a standard deviation, which has one value or one for each channel."""
+    numbers = tuple(float(value) for value in np.ravel(without_tensors(values)))
     if input_shape and len(numbers) not in (1, input_shape[2]):
         raise ValueError(
             f"{name} has {len(numbers)} values, but (H, W, C) = {tuple(input_shape)} has "
@@ -76,7 +73,7 @@ def per_channel(name: str, values: Any, input_shape: Sequence[int] | None) -> tu
     return numbers
 
 
-def _check_outputs(outputs: Any, count: int) -> Array:
+def _check_outputs(outputs: Array, count: int) -> Array:
     if getattr(outputs, "ndim", None) != 2 or len(outputs) != count:
         raise ValueError(
             f"The model must return (N, classes) logits, but for {count} images it returns "
@@ -86,10 +83,13 @@ def _check_outputs(outputs: Any, count: int) -> Array:
 
 
 def _head_for(given: Head | None, outputs: int) -> Head:
+    """The head of a model with this many outputs. A softmax over one output is read as binary."""
     if isinstance(given, Binary) and outputs != 1:
         raise ValueError(f'task="binary" is for one output, and the model has {outputs}.')
     is_softmax = given is None or given.task == "softmax"
-    return Binary() if is_softmax and outputs == 1 else given or Head()
+    if is_softmax and outputs == 1:
+        return Binary()
+    return given or Head()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -110,12 +110,20 @@ class Classifier:
             a "regression". By default one output is binary, and several are softmax classes.
         tolerance: For a regression, how far from its label an output still counts as right.
             Attacks need it.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> def network(weights, x):
+        ...     return x.mean((1, 2)) @ weights
+        >>> model = jp.Classifier(network, np.eye(3), input_shape=(8, 8, 3), mean=0.5, std=0.25)
+        >>> model(np.ones((1, 8, 8, 3))).tolist()
+        [[2.0, 2.0, 2.0]]
     """
 
     def __init__(
         self,
         function: Callable[..., Array],
-        weights: Any = None,
+        weights: PyTree = None,
         *,
         input_shape: Sequence[int] | None = None,
         mean: ArrayLike | Sequence[float] = 0.0,
@@ -126,12 +134,11 @@ class Classifier:
         task: TaskName | None = None,
         tolerance: float | None = None,
     ) -> None:
-        if hasattr(function, "state_dict"):
-            raise TypeError("Convert a PyTorch module with torch_bridge.convert.")
+        refuse_torch_module(function)
         if is_nnx_module(function):
             function, weights = split_nnx(function)
         self.weights = weights
-        self._frozen_forms: list[_FrozenForm] = []
+        self._frozen_forms = FrozenForms()
         self._static = _Static(
             function,
             None if input_shape is None else tuple(input_shape),
@@ -148,7 +155,7 @@ class Classifier:
         if not self.input_shape:
             return
         if self._static.head:
-            self.head()
+            self.head()  # raises if it does not fit the number of outputs
         if len(self.class_names or ()) == 1 and self.head().task == "binary":
             (name,) = self.class_names or ()
             self._static = replace(self._static, class_names=(f"not {name}", name))
@@ -157,13 +164,15 @@ class Classifier:
                 f"There are {len(self.class_names)} class names for {self.class_count()} classes."
             )
 
-    def tree_flatten(self) -> tuple[tuple[Any], _Static]:
+    def tree_flatten(self) -> tuple[tuple[PyTree], _Static]:
         return (self.weights,), self._static
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Classifier":
+    def tree_unflatten(cls, static: _Static, children: Sequence[PyTree]) -> Classifier:
         model = cls.__new__(cls)
-        model.weights, model._static, model._frozen_forms = children[0], static, []
+        (model.weights,) = children
+        model._static = static
+        model._frozen_forms = FrozenForms()
         return model
 
     @property
@@ -198,19 +207,44 @@ class Classifier:
     def searches_in_bfloat16(self) -> bool:
         return self._static.searches_in_bfloat16
 
-    def with_bfloat16(self) -> "Classifier":
+    @property
+    def defender(self) -> Defender | None:
+        """The defence that this model lies behind, if it has one."""
+        return self.weights.defender if isinstance(self.weights, Defended) else None
+
+    def behind(self, defender: Defender) -> Classifier:
+        """The same model behind a defence. Calling the `Defender` on the model does this."""
+        static = replace(
+            self._static,
+            function=defended_outputs,
+            mean=(0.0,),
+            std=(1.0,),
+            stochastic=self.stochastic or defender.is_random,
+        )
+        return self.tree_unflatten(static, [Defended(defender, self)])
+
+    def with_bfloat16(self) -> Classifier:
         """The same model, whose masks, attacks and patches are searched for in bfloat16.
 
         Logits, successes and scores still come from float32, and an image that withstands an
         attack is attacked again in float32. It is meant for GPUs, and is slower on a CPU.
+
+        Returns:
+            A Classifier that shares the weights.
+
+        Example:
+            >>> import torch, torch_bridge as tb
+            >>> module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 3))
+            >>> tb.convert(module, (2, 2, 3)).with_bfloat16().searches_in_bfloat16
+            True
         """
-        if not isinstance(self.function, Graph) and not hasattr(self.function, "freeze"):
+        if not isinstance(self.function, Graph) and self.defender is None:
             raise ValueError(
                 "bfloat16 is for converted models. A JAX function chooses its own types."
             )
         return self.tree_unflatten(replace(self._static, searches_in_bfloat16=True), [self.weights])
 
-    def with_task(self, task: TaskName, tolerance: float | None = None) -> "Classifier":
+    def with_task(self, task: TaskName, tolerance: float | None = None) -> Classifier:
         """The same model, with another meaning for its outputs.
 
         Args:
@@ -230,15 +264,21 @@ class Classifier:
         model._check_head()
         return model
 
-    def with_fit(self, fit: Fit | None, pixel_range: Any = None) -> "Classifier":
+    def with_fit(
+        self, fit: Fit | None, pixel_range: tuple[float, float] | None = None
+    ) -> Classifier:
         """The same model, for which files are read in another way. See `Preprocessing`."""
-        how = self.preprocessing.with_fit(fit)
-        how = how if pixel_range is None else replace(how, pixel_range=pixel_range)
-        model = self.tree_unflatten(replace(self._static, preprocessing=how), [self.weights])
+        preprocessing = self.preprocessing.with_fit(fit)
+        if pixel_range is not None:
+            preprocessing = replace(preprocessing, pixel_range=pixel_range)
+        static = replace(self._static, preprocessing=preprocessing)
+        model = self.tree_unflatten(static, [self.weights])
         model._frozen_forms = self._frozen_forms
         return model
 
     def __repr__(self) -> str:
+        if self.defender is not None:
+            return f"{self.weights.model!r} behind {type(self.defender).__name__}"
         return f"Classifier({self.function!r}, input_shape={self.input_shape})"
 
     def _image_shape(self, given: Sequence[int] | None) -> tuple[int, ...]:
@@ -257,13 +297,31 @@ class Classifier:
         return 2 if isinstance(self.head(image_shape), Binary) else self._output_count(image_shape)
 
     def head(self, image_shape: Sequence[int] | None = None) -> Head:
-        """What the outputs mean. Only a model without `input_shape` needs one here."""
+        """Say what the outputs mean.
+
+        Args:
+            image_shape: The (H, W, C) of an image. Only a model without `input_shape` needs it.
+
+        Returns:
+            The head, whose methods read probabilities, predictions and log-odds from logits.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> model.head().predict(np.array([[0.0, 2.0, 1.0]])).tolist()
+            [1]
+        """
         return _head_for(self._static.head, self._output_count(image_shape))
 
-    def check_labels(self, name: str, labels: Any, shape: Sequence[int]) -> np.ndarray:
+    def check_labels(self, name: str, labels: Labels, shape: Sequence[int]) -> np.ndarray:
         """A label for each image of an (N, H, W, C) batch, in the form that the head takes."""
         outputs, head = self.class_count(shape[1:]), self.head(shape[1:])
         return head.check_labels(name, labels, shape[0], outputs, self.class_names)
+
+    def check_targets(self, name: str, targets: Labels, shape: Sequence[int]) -> np.ndarray:
+        """An output's index for each image of an (N, H, W, C) batch, from indices or names."""
+        outputs = self.class_count(shape[1:])
+        return check_classes(name, without_tensors(targets), shape[0], outputs, self.class_names)
 
     def _outputs(self, x: ArrayLike, key: Array | None) -> Array:
         batch = self.normalized(x)
@@ -273,7 +331,23 @@ class Classifier:
         return _head_for(self._static.head, outputs.shape[1]).logits(outputs)
 
     def layers(self, image_shape: Sequence[int] | None = None) -> tuple[Layer, ...]:
-        """The named layers, in running order. Only a model without `input_shape` needs one here."""
+        """List the named layers, in running order.
+
+        Args:
+            image_shape: The (H, W, C) of an image. Only a model without `input_shape` needs it.
+
+        Returns:
+            A record of each layer, with its `name` and `shape`.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> from jax.ad_checkpoint import checkpoint_name
+            >>> def network(x):
+            ...     return checkpoint_name(x[:, ::2, ::2], "pooled").mean((1, 2))
+            >>> model = jp.Classifier(network, input_shape=(8, 8, 3))
+            >>> [layer.name for layer in model.layers()]
+            ['pooled']
+        """
         if isinstance(self.function, Graph):
             return self.function.layers
         return function_layers(self._call_function, self._image_shape(image_shape))
@@ -285,48 +359,104 @@ class Classifier:
         return function_dataflow(self._call_function, self._image_shape(image_shape))
 
     def apply(self, x: ArrayLike, key: Array | None = None) -> Array:
-        """The logits of (..., H, W, C) pixels: pure, for use under `jit`, `vmap` and `grad`.
+        """Compute logits as a pure function, for use under `jit`, `vmap` and `grad`.
 
-        A stochastic model needs `key`: one for the batch, or one for each image.
+        Args:
+            x: (..., H, W, C) pixels in [0, 1], with any leading axes.
+            key: Only a stochastic model needs it: one key for the batch, or one for each image.
+
+        Returns:
+            (..., classes) logits.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> model.apply(np.ones((8, 8, 3))).tolist()
+            [8.0, 8.0, 8.0]
         """
         return self._as_logits(self._outputs(x, key)).reshape(*np.shape(x)[:-3], -1)
 
+    @overload
+    def activations(self, x: ArrayLike, names: str, key: Array | None = None) -> Array: ...
+
+    @overload
+    def activations(
+        self, x: ArrayLike, names: list[str] | tuple[str, ...], key: Array | None = None
+    ) -> dict[str, Array]: ...
+
     def activations(
         self, x: ArrayLike, names: str | Sequence[str], key: Array | None = None
-    ) -> Any:
-        """Named layers' outputs on (N, H, W, C) pixels: an array for one name, a dict for several.
+    ) -> Array | dict[str, Array]:
+        """Compute the outputs of named layers. It is pure, like `apply`.
 
-        Feature maps are channels-last, and other shapes are the model's own. Pure, like `apply`.
+        Args:
+            x: (N, H, W, C) pixels in [0, 1].
+            names: One name from `layers`, or a list of them.
+            key: The noise of a stochastic model.
+
+        Returns:
+            An array for one name, or a dict for a list. Feature maps are channels-last, and other
+            shapes are the model's own.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> from jax.ad_checkpoint import checkpoint_name
+            >>> def network(x):
+            ...     return checkpoint_name(x[:, ::2, ::2], "pooled").mean((1, 2))
+            >>> model = jp.Classifier(network, input_shape=(8, 8, 3))
+            >>> model.activations(np.ones((2, 8, 8, 3)), "pooled").shape
+            (2, 4, 4, 3)
         """
         if isinstance(names, str):
             return self.activations(x, [names], key)[names]
         return self.probe(x, dict.fromkeys(names), key)[1]
 
     def probe(
-        self, x: ArrayLike, nudges: Mapping[str, Array | None], key: Array | None = None
+        self, x: ArrayLike, perturbations: Mapping[str, Array | None], key: Array | None = None
     ) -> tuple[Array, dict[str, Array]]:
-        """The logits, and the activations named in `nudges`, each after its nudge is added.
+        """Run the model with a perturbation added to the output of each named layer.
 
-        The gradient with respect to a nudge of zeros is the gradient at that layer, and needs a
-        backward pass only through what follows it.
+        The gradient with respect to a perturbation of zeros is the gradient at that layer. It
+        needs a backward pass only through what follows the layer.
+
+        Args:
+            x: (N, H, W, C) pixels in [0, 1].
+            perturbations: For each layer's name, an array of its activations' shape, or None.
+            key: The noise of a stochastic model.
+
+        Returns:
+            The (N, classes) logits, and each layer's activations after its perturbation.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> from jax.ad_checkpoint import checkpoint_name
+            >>> def network(x):
+            ...     return checkpoint_name(x[:, ::2, ::2], "pooled").mean((1, 2))
+            >>> model = jp.Classifier(network, input_shape=(8, 8, 3))
+            >>> logits, _ = model.probe(np.ones((1, 8, 8, 3)), {"pooled": np.ones((1, 4, 4, 3))})
+            >>> logits.tolist()
+            [[2.0, 2.0, 2.0]]
         """
         batch = self.normalized(x)
-        size, known = batch.shape[1:3], self.layers(batch.shape[1:])
-        layers = {name: find_layer(name, known) for name in nudges}
-        stored: dict[str, Any] = {layer.node: None for layer in layers.values()}
-        for name, layer in layers.items():
-            if (nudge := nudges[name]) is not None:
-                # A module and its last child share a node, perhaps under different shapes.
-                own, earlier = to_stored(nudge, layer, size), stored[layer.node]
-                stored[layer.node] = own if earlier is None else own + earlier.reshape(own.shape)
+        size, all_layers = batch.shape[1:3], self.layers(batch.shape[1:])
+        layers = {name: find_layer(name, all_layers) for name in perturbations}
+        stored: dict = {layer.node: None for layer in layers.values()}
+        for name, perturbation in perturbations.items():
+            if perturbation is None:
+                continue
+            node, added = layers[name].node, to_stored(perturbation, layers[name], size)
+            # A module and its last child share a node, perhaps under different shapes.
+            if stored[node] is not None:
+                added += stored[node].reshape(added.shape)
+            stored[node] = added
         if isinstance(self.function, Graph):
             logits, values = self.function.probe(self.weights, batch, stored)
         else:
             logits, values = probe_function(self._call_function, batch, key, stored)
-        found = {
+        activations = {
             name: from_stored(values[layer.node], layer, size) for name, layer in layers.items()
         }
-        return self._as_logits(_check_outputs(logits, len(batch))), found
+        return self._as_logits(_check_outputs(logits, len(batch))), activations
 
     def normalized(self, x: ArrayLike) -> Array:
         """(..., H, W, C) pixels as the batch that `function` gets."""
@@ -348,24 +478,38 @@ class Classifier:
             return function(batch)
         if key is None:
             raise ValueError("The model is stochastic, so it needs a key.")
-        if not (key := typed_key(key)).shape:
+        key = typed_key(key)
+        if not key.shape:
             return function(batch, key)
         return jax.vmap(lambda x, k: function(x[None], k)[0])(batch, key.ravel())
 
-    def __call__(self, images: ArrayLike, *, key: Array | int = 0, ids: Any = None) -> Array:
-        """The logits of any number of images: checked, in chunks, and on the fast form.
+    def __call__(self, images: Images, *, key: Key = 0, ids: Ids | None = None) -> Array:
+        """Compute the logits of any number of images, in chunks and on the frozen form.
 
-        Under `jit`, `vmap` or `grad` this is `apply`. `key` and `ids` matter to stochastic models.
+        Under `jit`, `vmap` or `grad` this is `apply`.
+
+        Args:
+            images: (N, H, W, C) floats in [0, 1] or uint8.
+            key: A seed or a JAX key, for the noise of a stochastic model.
+            ids: (N,) numbers that select each image's noise. By default the images' positions.
+
+        Returns:
+            (N, classes) logits.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> model(np.zeros((5, 8, 8, 3), np.uint8)).shape
+            (5, 3)
         """
         key = check_key(key)
         if is_traced(self, images, key):
-            return self.apply(images, key)
-        pixels = check_images(images, self.input_shape)
+            return self.apply(as_pixels(images), key)
+        pixels = pixels_for(self, images)
         shared = self.frozen(long_job=len(pixels) >= LONG_JOB), key
         rows = pixels, check_ids(ids, len(pixels))
-        return jax.device_put(
-            map_chunks(predict_chunk, shared, rows, self.capacity(pixels.shape[1:]))
-        )
+        logits = map_chunks(predict_chunk, shared, rows, self.capacity(pixels.shape[1:]))
+        return jax.device_put(logits)
 
     def frozen(
         self,
@@ -374,80 +518,56 @@ class Classifier:
         alone: bool = False,
         bfloat16: bool = False,
         layers: Sequence[str] = (),
-    ) -> "Classifier":
-        """The fast form, which drivers use by themselves. Its weights must be concrete.
+    ) -> Classifier:
+        """Derive the fast form of the model, to pass into your own `jit`.
 
-        It has the same logits and input gradients, but no weight gradients or forward mode.
+        The built-in methods do this by themselves. The weights must not be traced.
 
         Args:
             long_job: Take kernels that are faster but compile more slowly.
             alone: Take the kernels for one image at a time.
-            bfloat16: Round the operands of convolutions and products to it.
+            bfloat16: Round the operands of convolutions and matrix products to bfloat16.
             layers: Names that must remain, even if that keeps a BatchNorm from being folded.
-        """
-        leaves = jax.tree.leaves(self.weights)
-        job = {"long_job": long_job, "alone": alone, "bfloat16": bfloat16}
-        if is_traced(leaves):
-            raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
-        self._programs = programs_for(self.function)  # they are freed with the last such model
-        if hasattr(self.function, "freeze"):  # it runs other Classifiers, which are its weights
-            return self._derived(self.function, self.function.freeze(self.weights, **job))
-        if not isinstance(self.function, Graph):
-            return self._derived(self.function, jax.device_put(self.weights, device_of(leaves)))
-        for known in self._frozen_forms:
-            same_weights = list(map(id, known.source)) == list(map(id, leaves))
-            has_layers = {layer.name for layer in known.model.layers()}.issuperset(layers)
-            if same_weights and has_layers and known.job == job:
-                return known.model
-        with jax.ensure_compile_time_eval():
-            parts = freeze(self.function, self.weights, device_of(leaves), layers=layers, **job)
-        form = self._derived(*parts)
-        # A form can be several times the model's size, so only the latest few are kept.
-        self._frozen_forms[:] = [*self._frozen_forms[-2:], _FrozenForm(form, leaves, job)]
-        return form
 
-    def _derived(self, function: Callable[..., Array], weights: Any) -> "Classifier":
-        # Without labels, fine-tuned copies of one network share their compiled programs.
+        Returns:
+            A Classifier with the same logits and input gradients. It has no weight gradients and
+            no forward mode.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> model.frozen().apply(np.ones((8, 8, 3))).tolist()
+            [8.0, 8.0, 8.0]
+        """
+        if is_traced(self.weights):
+            raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
+        # Holding this keeps the compiled programs until the architecture's last model is freed.
+        self._programs = programs_for(self.function)
+        function, workload = self.function, Workload(long_job, alone, bfloat16)
+        if self.defender is not None:
+            weights = Defended(*self.defender.freeze(self.weights.model, workload))
+        elif isinstance(function, Graph):
+            function, weights = self._frozen_forms.of(function, self.weights, workload, layers)
+        else:
+            weights = jax.device_put(self.weights, device_of(self.weights))
+        # Without class names, fine-tuned copies of one network share their compiled programs.
         static = replace(
             self._static, function=function, class_names=None, preprocessing=Preprocessing()
         )
         return Classifier.tree_unflatten(static, [weights])
 
     def capacity(self, image_shape: Sequence[int], copies: int = 0) -> Capacity:
-        """How the model's device is best filled with images of this shape.
+        """Say how the model's device is best filled with images of this shape.
 
-        `copies` is how many more arrays of that shape the caller holds for each of them.
+        `copies` is how many more arrays of that shape the caller holds for each image.
         """
-        if hasattr(self.function, "capacity"):
-            return self.function.capacity(self.weights, image_shape, copies)
-        leaves, structure = jax.tree.flatten(self)
-        if isinstance(self.function, Graph):
-            activations = 4 * self.function.value_count(self.weights)
-        else:
-            specs = tuple(jax.ShapeDtypeStruct(np.shape(w), jax.typeof(w).dtype) for w in leaves)
-            activations = _traced_activations(structure, specs, tuple(image_shape))
-        footprint = Footprint(
-            sum(4 * np.size(leaf) for leaf in leaves), activations, 4 * copies * prod(image_shape)
-        )
-        return capacity(device_of(leaves), footprint)
-
-
-@lru_cache(maxsize=64)
-def _traced_activations(structure: Any, specs: tuple, image_shape: tuple[int, ...]) -> int:
-    """The bytes that one more image adds to what the backward pass keeps, and as much again."""
-
-    def kept(count: int) -> int:
-        residuals = jax.eval_shape(
-            lambda model, x: jax.vjp(lambda x: model.apply(x, jax.random.key(0)), x)[1],
-            structure.unflatten(specs),
-            jax.ShapeDtypeStruct((count, *image_shape), jnp.float32),
-        )
-        return sum(4 * leaf.size for leaf in jax.tree.leaves(residuals))
-
-    return 2 * (kept(2) - kept(1) + 4 * prod(image_shape))
+        if self.defender is not None:
+            return self.defender.capacity(self.weights.model, image_shape, copies)
+        return capacity(device_of(self.weights), footprint_of(self, image_shape, copies))
 
 
 @jax.jit
 def predict_chunk(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
+    """The logits of a chunk of images and their ids, for `map_chunks`."""
     (model, key), (images, ids) = shared, chunk
     return model.apply(images, sample_keys(key, ids))

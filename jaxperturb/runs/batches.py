@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.checks import NotFiniteError, check_images
-from jaxperturb.io.decoding import decode
 from jaxperturb.io.images import UnreadableImageError, load_image, save_image, to_picture
 from jaxperturb.io.inputs import Input, Pixels
 from jaxperturb.io.layout import ARRAYS, PICTURES, PREVIEWS
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.decoding import decode
 from jaxperturb.model.fitting import fit_picture
 from jaxperturb.runs.fingerprints import checksum, file_checksum
 from jaxperturb.runs.job import Job, Outcome
 from jaxperturb.runs.journal import Record
-from jaxperturb.runtime.chunks import share_of
+from jaxperturb.runtime.chunks import part_of
 from jaxperturb.runtime.threads import map_in_order, usable_cores
 from jaxperturb.types import Progress
 
@@ -128,8 +128,8 @@ def _results(
         if len(inputs) == 1:
             return [Failure(FAILED, f"{error.cause}.")]
     middle = len(inputs) // 2
-    first_half = _results(job, images[:middle], inputs[:middle], share_of(progress, 0, 1, 2))
-    second_half = _results(job, images[middle:], inputs[middle:], share_of(progress, 1, 1, 2))
+    first_half = _results(job, images[:middle], inputs[:middle], part_of(progress, 0, 1, 2))
+    second_half = _results(job, images[middle:], inputs[middle:], part_of(progress, 1, 1, 2))
     return first_half + second_half
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxperturb.io.files import replacing
 from jaxperturb.io.layout import CURVE_PLOT, CURVE_TABLE
 from jaxperturb.io.tables import write_table
-from jaxperturb.viz.wording import NORM_NAMES, rate_cell
+from jaxperturb.viz.wording import rate_cell
 
 _COLUMNS = "epsilons", "test_set_accs", "flip_rates"
 
@@ -26,12 +26,11 @@ class Curve(NamedTuple):
 
     def counts(self) -> list[tuple[float, str, int, int]]:
         """Each radius in order, 0 first, with its name and how many are robust and flipped."""
-        robust, flipped = (np.sum(own, 1).tolist() for own in (self.robust, self.flipped))
-        rows = {
-            row[0]: row for row in zip(self.eps.tolist(), self.names, robust, flipped, strict=True)
-        }
-        rows[0.0] = 0.0, "0", int(np.sum(self.correct)), 0
-        return sorted(rows.values())
+        robust, flipped = self.robust.sum(1).tolist(), self.flipped.sum(1).tolist()
+        rows = zip(self.eps.tolist(), self.names, robust, flipped, strict=True)
+        by_radius = {row[0]: row for row in rows}
+        by_radius[0.0] = 0.0, "0", int(self.correct.sum()), 0
+        return sorted(by_radius.values())
 
     def table(self) -> list[list[str]]:
         total = len(self.correct)
@@ -44,13 +43,12 @@ class Curve(NamedTuple):
 
 def save(folder: Path, curve: Curve) -> None:
     """Write the table, in percent, and the plot."""
-    from jaxperturb.viz.plots import line_plots
+    from jaxperturb.viz.plots import curve_plot, render  # Matplotlib takes half a second to import
 
     radii, names, *counts = zip(*curve.counts(), strict=True)
     accuracy, flips = np.round(100 * np.array(counts) / len(curve.correct), 6)
     rows = zip(radii, accuracy.tolist(), flips.tolist(), strict=True)
     write_table(folder / CURVE_TABLE, _COLUMNS, (dict(zip(_COLUMNS, r, strict=True)) for r in rows))
-    panels = {"percent": {"accuracy": accuracy, "flip rate": flips}}
-    plot = line_plots(np.array(radii), f"eps ({NORM_NAMES[curve.norm]})", panels, names)
+    plot = curve_plot(radii, names, {"accuracy": accuracy, "flip rate": flips}, curve.norm)
     with replacing(folder / CURVE_PLOT) as path:
-        plot.save(path)
+        render(plot).save(path)

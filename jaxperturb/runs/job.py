@@ -1,21 +1,28 @@
 """What the runner asks of a command's work."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
 
-from jaxperturb.io.images import input_shape_of
+from jaxperturb.engine.declaration import Declaration, Settings
 from jaxperturb.io.inputs import Input
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.types import Progress
+from jaxperturb.model.fitting import input_shape_of
+from jaxperturb.model.heads import Cell
+from jaxperturb.types import AnyArray, Json, Labels, Progress, PyTree
 from jaxperturb.viz.wording import aligned, as_typed, rate
 
 BOX_COLUMNS = ("top", "left", "bottom", "right")
-Row = Mapping[str, Any]
+# The cells of one line of a table, by their columns.
+Row: TypeAlias = Mapping[str, Json]
+# A batch holds this many times the devices' own, for a job whose images finish at different steps
+# and so need others in waiting, or for one that is over too soon to keep the lanes busy.
+QUEUED_WAVES, QUICK_WAVES = 16, 8
+# A headline names a setting only if it has at most this many values.
+_MOST_VALUES_SHOWN = 8
 
 
 class Outcome(NamedTuple):
@@ -34,17 +41,24 @@ class Outcome(NamedTuple):
     row: Row
     preview: Sequence[np.ndarray]
     figures: Callable[[], Mapping[str, Image.Image]] = dict
-    arrays: Mapping[str, Any] = {}
-    copies: Mapping[str, Any] = {}
-    files: Mapping[str, np.ndarray] = {}
+    arrays: Mapping[str, PyTree] = {}
+    copies: Mapping[str, PyTree] = {}
+    files: Mapping[str, AnyArray] = {}
     details: Sequence[Row] = ()
 
 
 class Summary(NamedTuple):
-    """Of a whole run: sentences, numbers to save, pictures in the folder, and a headed table."""
+    """What a whole run came to.
+
+    Attributes:
+        lines: Sentences for the terminal and the report.
+        numbers: What `summary.json` holds.
+        plots: The names of pictures in the run folder, for the report.
+        table: Rows of text, the first of which holds the headings.
+    """
 
     lines: Sequence[str]
-    numbers: Mapping[str, Any]
+    numbers: Mapping[str, Json]
     plots: Sequence[str] = ()
     table: Sequence[Sequence[str]] = ()
 
@@ -67,8 +81,8 @@ class Job:
     """
 
     model: Classifier
-    settings: dict[str, Any]
-    options: dict[str, Any]
+    settings: Settings
+    options: Settings
     columns: Sequence[str]
     verdicts: ClassVar[Sequence[str]]
     scores: Mapping[str, str]
@@ -77,35 +91,34 @@ class Job:
     waves = 1
 
     def __init__(self, model: Classifier) -> None:
-        self.model, self.head = model, model.head(input_shape_of(model))
+        self.model = model
+        self.image_shape = input_shape_of(model)
+        self.head = model.head(self.image_shape)
 
     def labels(self, inputs: Sequence[Input]) -> np.ndarray | None:
         """The inputs' true labels in the head's form, or None if they have none."""
-        given = [item.label for item in inputs]
-        return None if None in given else self.check_labels("labels", given, len(given))
+        labels: list = [item.label for item in inputs]
+        return None if None in labels else self.check_labels("labels", labels, len(labels))
 
-    def check_labels(self, name: str, given: Any, count: int) -> np.ndarray:
-        return self.model.check_labels(name, given, (count, *input_shape_of(self.model)))
+    def check_labels(self, name: str, labels: Labels, count: int) -> np.ndarray:
+        return self.model.check_labels(name, labels, (count, *self.image_shape))
 
-    def named(self, column: str, label: Any) -> Row:
+    def named(self, column: str, label: AnyArray) -> Row:
         """A label's cell, and that of its name."""
         name = self.head.label_name(label, self.model.class_names)
         return {column: self.head.cell(label), f"{column}_name": name}
 
-    def truth(self, label: Any, prediction: Any) -> Row:
+    def truth(self, label: AnyArray | None, prediction: AnyArray) -> Row:
         """The cells "label" and "correct", where the true label is known."""
         if label is None:
             return {}
         is_correct = self.head.matches(prediction, label) if self.head.can_judge else None
         return {"label": self.head.cell(label), "correct": is_correct}
 
-    def words(self, cell: Any, probability: float | None = None) -> str:
+    def words(self, cell: Cell, probability: float | None = None) -> str:
         """A label's cell for a caption, such as "collie 99.7%"."""
         text = self.head.cell_text(cell, self.model.class_names)
         return text if probability is None else f"{text} {probability:.1%}"
-
-    def describe(self, logits: np.ndarray) -> str:
-        return self.head.describe(logits, self.model.class_names)
 
     def headline(self) -> str:
         """What is run, in one sentence and in the user's own notation."""
@@ -124,7 +137,7 @@ class Job:
         return row
 
     def prepare(self, earlier: Path | None, progress: Progress) -> None:
-        """Slow work before the first batch. `earlier` is the folder of a run that goes on."""
+        """Slow work before the first batch. `earlier` is the folder of a run that resumes."""
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
@@ -136,6 +149,7 @@ class Job:
         """Save what is known before the first row."""
 
     def verdict(self, row: Row) -> str:
+        """One of the `verdicts`, by which the report sorts and filters."""
         return self.verdicts[0]
 
     def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
@@ -143,34 +157,39 @@ class Job:
         raise NotImplementedError
 
 
-def target_text(target: Any) -> str:
-    """As it was typed. A regression's target is held as a row of values."""
+def ids_of(inputs: Sequence[Input]) -> np.ndarray:
+    return np.array([item.id for item in inputs], np.uint32)
+
+
+def target_text(target: Labels) -> str:
+    """A target as it was typed. A regression's target is held as a row of values."""
     return " ".join(map(as_typed, np.ravel(target).tolist()))
 
 
-def accuracy_lines(correct: Iterable[Any], title: str = "Clean accuracy") -> list[str]:
-    """From the rows' "correct" cells, which are empty where no label is known."""
-    known = [bool(own) for own in correct if own is not None]
-    return [f"{title}: {rate(sum(known), len(known), 'images')}."] if known else []
+def settings_text(settings: Settings) -> list[str]:
+    """Each setting that is short enough for a headline, as its name and its value."""
+    return [
+        f"{name} {as_typed(value)}"
+        for name, value in settings.items()
+        if value is not None and not callable(value) and np.size(value) <= _MOST_VALUES_SHOWN
+    ]
 
 
-def with_defaults(function: Callable[..., Any], **given: Any) -> dict[str, Any]:
-    """The given keywords, with the function's own default for each None, so that all are saved."""
-    parameters = inspect.signature(function).parameters
-    return {
-        name: parameters[name].default if value is None else value
-        for name, value in given.items()
-        if name in parameters
-    }
+def accuracy_lines(correct: Iterable[object], title: str = "Clean accuracy") -> list[str]:
+    """State the accuracy, from the rows' "correct" cells. They are None where no label is known."""
+    verdicts = [bool(cell) for cell in correct if cell is not None]
+    return [f"{title}: {rate(sum(verdicts), len(verdicts), 'images')}."] if verdicts else []
 
 
 def all_settings(
-    function: Callable[..., Any], given: Row, own: Iterable[str] = ()
-) -> dict[str, Any]:
-    """Every keyword of a driver, but for those that the runner or the job's `own` code sets."""
-    reserved = {"key", "ids", "progress", *own}
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in reserved]
-    for name in (name for name, value in given.items() if name not in names and value is not None):
-        raise ValueError(f"{name} is not a setting of {function.__name__}.")
-    return with_defaults(function, **{name: given.get(name) for name in names})
+    method: Declaration, image_shape: Sequence[int], given: Settings, own: Sequence[str] = ()
+) -> Settings:
+    """Every setting of a method with its value, apart from the `own` ones that the job sets."""
+    given = method.bound | given
+    method.refuse_unknown([name for name, value in given.items() if value is not None], own)
+    settings = method.resolve(image_shape, given)
+    for name, setting in method.settings.items():
+        # The inputs come in batches, so values for each image would go to the wrong ones.
+        if setting.has_rows(settings[name]) and np.ndim(settings[name]) == 1:
+            raise ValueError(f"`{name}` is one number for a whole run, not {settings[name]!r}.")
+    return {name: value for name, value in settings.items() if name not in own}

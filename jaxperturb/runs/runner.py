@@ -50,7 +50,7 @@ from jaxperturb.runs.settings import (
     identity_digest,
     read_settings,
 )
-from jaxperturb.runtime.chunks import share_of
+from jaxperturb.runtime.chunks import part_of
 from jaxperturb.runtime.devices import MEGABYTE, check_memory, memory_of
 from jaxperturb.runtime.threads import map_in_order, usable_cores
 
@@ -275,7 +275,7 @@ class _Runner:
             closing(map_in_order(read, todo.values(), 1)) as batches,
         ):
             for (number, rows), batch in zip(todo.items(), batches, strict=True):
-                progress = share_of(self.observer.advanced, done, len(batch.inputs), total)
+                progress = part_of(self.observer.advanced, done, len(batch.inputs), total)
                 results = work_on(batch, self.job, progress)
                 for item, result in zip(batch.inputs, results, strict=True):
                     if isinstance(result, Failure):

@@ -32,6 +32,7 @@ _DIGEST_MEANINGS = {
     "model_fingerprint": "another model",
     "files_fingerprint": "other input files",
     "labels_fingerprint": "other labels",
+    "method_fingerprint": "other code for the method",
 }
 # An array with more values is stored as its fingerprint.
 _MAX_STORED_VALUES = 64

@@ -151,6 +151,10 @@ def _labels_from_table_or_folders(
     return labelled(inputs, classes, labels, selection.label_column, may_omit=may_omit)
 
 
+# What a user may name as a run's images.
+Sources = PathLike | Sequence[PathLike] | Dataset | NamedDataset | TorchData
+
+
 class Source:
     """What the user has named as the images. Files are listed at once, before a model is needed.
 
@@ -162,9 +166,7 @@ class Source:
         skipped: The files in folders that were skipped as not images.
     """
 
-    def __init__(
-        self, images: PathLike | Sequence[PathLike] | Dataset | NamedDataset | TorchData
-    ) -> None:
+    def __init__(self, images: Sources) -> None:
         # Either a data set, or files. With a table, the files are all those below its folder.
         self._dataset: Path | Dataset | NamedDataset | TorchData | None = None
         self._files: list[Input] = []

@@ -1,70 +1,84 @@
 """Cutting a batch into chunks of a few fixed sizes, and running them on every core or device."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxperturb.ops.windows import ceil_div
-from jaxperturb.runtime.compilation import Programs
+from jaxperturb.runtime.compilation import Jitted, Programs
 from jaxperturb.runtime.devices import Capacity
-from jaxperturb.types import Progress
+from jaxperturb.runtime.schedule import plan
+from jaxperturb.types import AnyArray, Progress, PyTree
+
+Tree = TypeVar("Tree")
 
 
-def share_of(progress: Callable[..., None], first: int, count: int, whole: int) -> Progress:
-    """The progress of `count` units of work, from unit `first` on, among `whole`."""
-    return lambda done, total: progress(first + count * done / max(total, 1), whole)
+def part_of(progress: Progress | None, first: int, count: int, total: int) -> Progress:
+    """A callback for `count` of the `total` units of work in `progress`, from unit `first` on."""
+
+    def report(done: float, to_do: float) -> None:
+        if progress:
+            progress(first + count * done / max(to_do, 1), total)
+
+    return report
 
 
-def powers_of_two(most: int) -> list[int]:
-    return [1 << exponent for exponent in range(most.bit_length())]
+def take_chunk(arrays: Tree, start: int, size: int) -> Tree:
+    """Take `size` rows of each array in a pytree. Past the end, the last row is repeated."""
 
-
-def choose_chunk_size(count: int, capacity: Capacity) -> int:
-    """The power of two with which the lanes finish `count` images soonest, padding included."""
-
-    def duration(size: int) -> float:
-        return ceil_div(count, size * capacity.lanes) * (size + capacity.overhead)
-
-    return min(powers_of_two(capacity.batch), key=duration)
-
-
-def take_chunk(arrays: Any, start: int, size: int) -> Any:
-    """`size` rows of each NumPy array in a pytree, repeating the last row past the end."""
-
-    def take(array: np.ndarray) -> np.ndarray:
+    def take(array: AnyArray) -> AnyArray:
         rows = array[start : start + size]
-        return rows if len(rows) == size else rows.take(range(size), 0, mode="clip")
+        return rows if len(rows) == size else rows.take(np.arange(size), 0, mode="clip")
 
     return jax.tree.map(take, arrays)
 
 
-def take_rows(arrays: Any, rows: Any) -> Any:
+def take_rows(arrays: Tree, rows: int | slice | AnyArray) -> Tree:
+    """Index the first axis of each array in a pytree."""
     return jax.tree.map(lambda array: array[rows], arrays)
 
 
-def join_chunks(chunks: Sequence[Any], count: int) -> Any:
-    """Undo `take_chunk`. This is NumPy's work, since JAX would compile for every new count."""
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chunks)
+def join_chunks(chunks: Sequence[Tree], count: int, *, on_device: bool = False) -> Tree:
+    """Undo `take_chunk`. NumPy does it by default, since JAX would compile for every new count."""
+    concatenate = jnp.concatenate if on_device else np.concatenate
+    return jax.tree.map(lambda *parts: concatenate(parts)[:count], *chunks)
 
 
 def map_chunks(
-    function: Any,
-    shared: Any,
-    arrays: Any,
+    function: Jitted,
+    shared: PyTree,
+    arrays: PyTree,
     capacity: Capacity,
     progress: Progress | None = None,
     size: int | None = None,
     programs: Programs | None = None,
-) -> Any:
-    """Apply the jitted `function(shared, chunk)` to all rows of `arrays`. Returns NumPy arrays."""
+    *,
+    on_device: bool = False,
+) -> PyTree:
+    """Apply the jitted `function(shared, chunk)` to all rows of `arrays`, and join the results.
+
+    Args:
+        function: Returns a pytree with a row for each row of its chunk.
+        shared: What every chunk needs, such as the model.
+        arrays: A pytree with a row for each image.
+        capacity: The lanes to run on.
+        progress: Called with the rows that are done, and the rows in all.
+        size: The rows in a chunk. By default the planner chooses.
+        programs: The compiled programs of an earlier call, to use again.
+        on_device: Leave the results on the device, instead of returning NumPy arrays.
+    """
     count = len(jax.tree.leaves(arrays)[0])
-    size = size or choose_chunk_size(count, capacity)
+    size = size or plan(count, 1, capacity).chunk
     parts = ((take_chunk(arrays, start, size),) for start in range(0, count, size))
     chunks = []
     for chunk in (programs or Programs()).side_by_side(capacity, function, (shared,), parts):
-        chunks.append(jax.device_get(chunk))
+        chunks.append(chunk if on_device else jax.device_get(chunk))
         if progress:
             progress(min(count, len(chunks) * size), count)
-    return join_chunks(chunks, count)
+    return join_chunks(chunks, count, on_device=on_device)
+
+
+def choose_chunk_size(count: int, capacity: Capacity) -> int:
+    return plan(count, 1, capacity).chunk

@@ -1,15 +1,21 @@
-"""How images and their noise samples are shared out among a device's lanes."""
+"""The chunk planner: how images, and the samples of each image, are divided among the lanes."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
 from jaxperturb.ops.windows import ceil_div
-from jaxperturb.runtime.chunks import powers_of_two
 from jaxperturb.runtime.devices import Capacity
 
 
 class Schedule(NamedTuple):
-    """The network sees `chunk` images at a time, with `group` of their `samples` samples each."""
+    """How a batch goes through the network.
+
+    Attributes:
+        chunk: The images in one compiled call.
+        group: How many samples of each image are in the network at a time.
+        samples: The samples of each image in all, such as noise draws or occluded copies.
+        capacity: The lanes that the schedule was planned for.
+    """
 
     chunk: int
     group: int
@@ -17,35 +23,40 @@ class Schedule(NamedTuple):
     capacity: Capacity
 
     def waves(self, count: int) -> list[range]:
-        """The first images of the chunks that run side by side."""
+        """For each set of chunks that run side by side, the index of each chunk's first image."""
         starts, lanes = range(0, count, self.chunk), self.capacity.lanes
         return [starts[first : first + lanes] for first in range(0, len(starts), lanes)]
 
-    def shares(self, chunks: int) -> list[tuple[int, int]]:
-        """Each lane's range of samples, where `chunks` chunks have all the lanes to themselves."""
+    def sample_ranges(self, chunks: int) -> list[tuple[int, int]]:
+        """Divide one chunk's samples among the lanes that `chunks` chunks would leave idle."""
         groups = ceil_div(self.samples, self.group)
         per_lane = ceil_div(groups, self.capacity.lanes // chunks) * self.group
         return list(pairwise([*range(0, self.samples, per_lane), self.samples]))
 
     def cost(self, count: int) -> float:
-        """The time for one step of `count` images, in passes of one image through the network."""
-        overhead, lanes = self.capacity.overhead, self.capacity.lanes
+        """Estimate the time for one step of `count` images, in passes of a single image."""
+        full_waves, last_chunks = divmod(ceil_div(count, self.chunk), self.capacity.lanes)
+        cost = full_waves * self._wave_cost(self.capacity.lanes)
+        return cost + self._wave_cost(last_chunks) if last_chunks else cost
 
-        def wave(chunks: int) -> float:
-            shares = self.shares(chunks)
-            passes = ceil_div(shares[0][1], self.group) * (self.chunk * self.group + overhead)
-            return passes + overhead * (len(shares) > 1)  # sharing lanes meet after every step
-
-        full, rest = divmod(ceil_div(count, self.chunk), lanes)
-        return full * wave(lanes) + (wave(rest) if rest else 0)
+    def _wave_cost(self, chunks: int) -> float:
+        ranges, overhead = self.sample_ranges(chunks), self.capacity.overhead
+        _, samples_per_lane = ranges[0]
+        cost = ceil_div(samples_per_lane, self.group) * (self.chunk * self.group + overhead)
+        # Lanes that work on one image must meet after every step, which is one more call.
+        return cost + overhead if len(ranges) > 1 else cost
 
 
 def plan(count: int, samples: int, capacity: Capacity, chunk_size: int | None = None) -> Schedule:
-    """The quickest schedule. Chunks are powers of two, so few programs are ever compiled."""
+    """Choose the quickest schedule for `count` images with `samples` samples each.
+
+    Unless `chunk_size` is given, a chunk is a power of two, so few programs are ever compiled.
+    """
     capacity.check_chunk(chunk_size or 1)
-    options = [
+    powers_of_two = [2**exponent for exponent in range(capacity.batch.bit_length())]
+    candidates = [
         Schedule(chunk, group, samples, capacity)
-        for chunk in ([chunk_size] if chunk_size else powers_of_two(capacity.batch))
+        for chunk in ([chunk_size] if chunk_size else powers_of_two)
         for group in range(1, max(1, min(samples, capacity.batch // chunk)) + 1)
     ]
-    return min(options, key=lambda schedule: schedule.cost(count))
+    return min(candidates, key=lambda schedule: schedule.cost(count))

@@ -136,8 +136,10 @@ class TrainFolder:
 
     def write_plot(self, training: Training) -> None:
         """Write the learning curves."""
+        from jaxperturb.viz.plots import render  # Matplotlib takes half a second to import
+
         with replacing(self.path / _PLOT) as temporary:
-            training.plot().save(temporary)
+            render(training.plot()).save(temporary)
 
     def write_filters(self, training: Training) -> None:
         """Write a picture of the first Gabor layer's filters, if the network has such a layer."""

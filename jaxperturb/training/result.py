@@ -11,7 +11,7 @@ from jaxperturb.model.classifier import Classifier
 from jaxperturb.training.step import TrainState
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from matplotlib.figure import Figure
 
 
 class Figures(NamedTuple):
@@ -80,7 +80,7 @@ class Training:
         """The network with the current weights, in eval mode."""
         return self.network.classifier(self.weights)
 
-    def plot(self) -> "Image":
+    def plot(self) -> "Figure":
         """Draw the learning curves, as in the `training.png` of `jaxperturb train`."""
         from jaxperturb.viz.plots import line_plots  # Matplotlib takes half a second to import
 

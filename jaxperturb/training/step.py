@@ -99,7 +99,7 @@ def _adversarial_examples(
         result = pgd(
             model, pixels, labels, key=key, ids=ids, eps=eps, steps=steps, early_exit=False
         )
-        return result.adversarial
+        return jnp.asarray(result.adversarial)
 
     shared = model, key, step.adversarial_eps
     batch = pixels, labels, jnp.arange(len(labels), dtype=jnp.uint32)

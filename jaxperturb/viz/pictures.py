@@ -1,7 +1,11 @@
-"""Arrays as pictures, and the figures that commands save."""
+"""Arrays as pictures, and sheets of titled panels.
 
-from collections.abc import Collection, Mapping, Sequence
+The commands draw their figures here, with Pillow, which is many times quicker than Matplotlib.
+"""
+
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -9,16 +13,38 @@ from PIL import Image, ImageDraw, ImageFont
 
 from jaxperturb.io.images import matplotlib_data, to_picture, visible
 from jaxperturb.ops.windows import ceil_div
+from jaxperturb.types import AnyArray
 
-_PANEL_SIDE, _THUMBNAIL_SIDE, _PREVIEW_SIDE = 224, 160, 128
+# Sizes in pixels: of a figure's panel, of one in a contact sheet, and of one in the report.
+_PANEL_SIDE = 224
+_THUMBNAIL_SIDE = 160
+_PREVIEW_SIDE = 128
 _MARGIN = 8
+_TITLE_HEIGHT = 48
+_LINE_HEIGHT = 18
+_COLOUR_BAR_HEIGHT = 20
 
 
-def small(pixels: np.ndarray) -> np.ndarray:
-    """(H, W) or (H, W, C) at a preview's size, with three channels if it has any."""
-    pixels = visible(pixels)
+class Panel(NamedTuple):
+    """A picture of (H, W) or (H, W, C) values in [0, 1]. A heat map gets a colour bar."""
+
+    title: str
+    pixels: AnyArray
+    is_heat_map: bool = False
+
+
+class PanelRow(NamedTuple):
+    """One row of a sheet, with a title to its left."""
+
+    title: str
+    panels: Sequence[Panel]
+
+
+def small(pixels: AnyArray) -> np.ndarray:
+    """Shrink (H, W) or (H, W, C) values to a preview's size. One channel becomes three."""
+    pixels = visible(np.asarray(pixels))
     height, width = pixels.shape[:2]
-    factor = ceil_div(max(height, width), _PREVIEW_SIDE)  # whole ones are several times faster
+    factor = ceil_div(max(height, width), _PREVIEW_SIDE)  # whole factors are several times faster
     size = max(1, width // factor), max(1, height // factor)
     shrunk = cv2.resize(np.asarray(pixels, np.float32), size, interpolation=cv2.INTER_AREA)
     return shrunk if shrunk.ndim == pixels.ndim else np.dstack([shrunk] * 3)
@@ -30,14 +56,14 @@ def _viridis() -> np.ndarray:
     return cv2.applyColorMap(levels, cv2.COLORMAP_VIRIDIS)[:, 0, ::-1] / np.float32(255)
 
 
-def heat_map(saliency: np.ndarray) -> np.ndarray:
+def heat_map(saliency: AnyArray) -> np.ndarray:
     """Dark violet for 0 to yellow for 1, in equal steps of lightness."""
     return _viridis().take(np.intp(256 * np.asarray(saliency)), 0, mode="clip")
 
 
-def overlay(image: np.ndarray, saliency: np.ndarray) -> np.ndarray:
-    """The image is grey, so that every colour belongs to the map."""
-    grey = image @ np.full((image.shape[2], 1), 1 / image.shape[2], np.float32)
+def overlay(image: AnyArray, saliency: AnyArray) -> np.ndarray:
+    """Lay a heat map over the image. The image is grey, so every colour belongs to the map."""
+    grey = np.asarray(image) @ np.full((image.shape[2], 1), 1 / image.shape[2], np.float32)
     return 0.6 * heat_map(saliency) + 0.4 * grey
 
 
@@ -47,14 +73,23 @@ def amplified(noise: np.ndarray) -> tuple[np.ndarray, float]:
     return 0.5 + gain * noise, gain
 
 
-def attack_preview(image: np.ndarray, adversarial: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def signed_map(values: np.ndarray) -> np.ndarray:
+    """Colour (H, W) values red where they are positive, blue where negative, and white at 0."""
+    scaled = values / (np.abs(values).max() or 1)
+    red, blue = scaled.clip(0), (-scaled).clip(0)
+    return np.dstack([1 - blue, 1 - red - blue, 1 - red])
+
+
+def attack_preview(image: AnyArray, adversarial: AnyArray) -> tuple[np.ndarray, np.ndarray]:
+    """The attacked image and its amplified noise, at a preview's size."""
     attacked = small(adversarial)
     return attacked, amplified(attacked - small(image))[0]
 
 
-def boxed(image: np.ndarray, box: np.ndarray) -> np.ndarray:
+def boxed(image: AnyArray, box: AnyArray) -> np.ndarray:
     """The image with a red outline on the (top, left, bottom, right) box, unless that is empty."""
-    picture, (top, left, bottom, right) = to_picture(image).convert("RGB"), box.tolist()
+    picture = to_picture(np.asarray(image)).convert("RGB")
+    top, left, bottom, right = box.tolist()
     if bottom > top:
         outline = left, top, right - 1, bottom - 1
         ImageDraw.Draw(picture).rectangle(outline, outline="red", width=ceil_div(len(image), 128))
@@ -88,47 +123,45 @@ def _shortened(title: str, width: int) -> str:
     return "\n".join(lines)
 
 
-def side_by_side(panels: Mapping[str, np.ndarray], heat_maps: Collection[str] = ()) -> Image.Image:
-    """Pictures of one size in a row, under two-line titles. Small ones are enlarged.
-
-    The panels named in `heat_maps` get a colour bar below them.
-    """
-    height, width = next(iter(panels.values())).shape[:2]
-    zoom, pitch, header = ceil_div(_PANEL_SIDE, max(height, width)), panel_pitch(height, width), 48
+def side_by_side(panels: Sequence[Panel]) -> Image.Image:
+    """Draw panels of one size in a row, under two-line titles. Small ones are enlarged."""
+    height, width = panels[0].pixels.shape[:2]
+    zoom, pitch = ceil_div(_PANEL_SIDE, max(height, width)), panel_pitch(height, width)
     size = width * zoom, height * zoom
-    bottom = header + size[1] + _MARGIN
-    sheet = Image.new("RGB", (len(panels) * pitch, bottom + (20 if heat_maps else 0)), "white")
-    for index, (title, pixels) in enumerate(panels.items()):
+    bottom = _TITLE_HEIGHT + size[1] + _MARGIN
+    bar_height = _COLOUR_BAR_HEIGHT if any(panel.is_heat_map for panel in panels) else 0
+    sheet = Image.new("RGB", (len(panels) * pitch, bottom + bar_height), "white")
+    for index, panel in enumerate(panels):
         centre = pitch // 2 + index * pitch
-        panel = to_picture(pixels).resize(size, Image.Resampling.NEAREST)
-        sheet.paste(panel, (centre - size[0] // 2, header))
-        text = _shortened(title, pitch - _MARGIN)
+        picture = to_picture(np.asarray(panel.pixels)).resize(size, Image.Resampling.NEAREST)
+        sheet.paste(picture, (centre - size[0] // 2, _TITLE_HEIGHT))
+        text = _shortened(panel.title, pitch - _MARGIN)
         ImageDraw.Draw(sheet).text((centre, 6), text, "black", _font(), "ma", align="center")
-        if title in heat_maps:
+        if panel.is_heat_map:
             _draw_colour_bar(sheet, centre, bottom)
     return sheet
 
 
-def grid_of(
-    lines: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]], has_heat_maps: bool
-) -> Image.Image:
-    """Rows of (picture, caption), each with its title on the left."""
-    height, width = lines[0][1][0][0].shape[:2]
+def grid_of(rows: Sequence[PanelRow]) -> Image.Image:
+    """Draw rows of small panels. Each row has its title on the left, and each panel its below."""
+    height, width = rows[0].panels[0].pixels.shape[:2]
     zoom, left = _THUMBNAIL_SIDE / max(height, width), _THUMBNAIL_SIDE
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
-    across, down = (
-        _THUMBNAIL_SIDE + 4,
-        max(size[1] + 22, 18 * max(t.count("\n") + 1 for t, _ in lines)),
-    )
-    sheet = Image.new("RGB", (left + across * len(lines[0][1]), down * len(lines)), "white")
+    title_lines = max(row.title.count("\n") + 1 for row in rows)
+    across = _THUMBNAIL_SIDE + 4
+    down = max(size[1] + _LINE_HEIGHT + 4, _LINE_HEIGHT * title_lines)
+    has_heat_maps = any(panel.is_heat_map for row in rows for panel in row.panels)
+    bar_height = _COLOUR_BAR_HEIGHT if has_heat_maps else 0
+    sheet_size = left + across * len(rows[0].panels), down * len(rows) + bar_height
+    sheet = Image.new("RGB", sheet_size, "white")
     if has_heat_maps:
-        sheet = sheet.resize((sheet.width, sheet.height + 20))
         _draw_colour_bar(sheet, left + across // 2 - 20, sheet.height - 16)
     draw = ImageDraw.Draw(sheet)
-    for row, (title, panels) in enumerate(lines):
-        draw.text((6, row * down + 2), title, "black", _font())
-        for column, (pixels, caption) in enumerate(panels):
-            x, y = left + column * across, row * down
-            sheet.paste(to_picture(pixels).resize(size, Image.Resampling.BOX), (x, y))
-            draw.text((x, y + size[1] + 1), caption, "black", _font())
+    for number, row in enumerate(rows):
+        top = number * down
+        draw.text((6, top + 2), row.title, "black", _font())
+        for column, panel in enumerate(row.panels):
+            picture = to_picture(np.asarray(panel.pixels)).resize(size, Image.Resampling.BOX)
+            sheet.paste(picture, (left + column * across, top))
+            draw.text((left + column * across, top + size[1] + 1), panel.title, "black", _font())
     return sheet

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from math import sqrt
 from statistics import fmean, stdev
-from typing import Any
 
 _Z = 1.959964  # the normal distribution's 97.5th percentile
 NORM_NAMES = {"linf": "L∞", "l2": "L2"}
@@ -31,7 +30,8 @@ def rate_cell(hits: int, total: int) -> str:
 
 def rate(hits: int, total: int, whole: str) -> str:
     """Such as "12 of 50 images: 24.0% (95% interval 14.3 to 37.4%)", where `whole` is "images"."""
-    return f"{hits:,} of {total:,} {whole}" + (f": {percent(hits, total)}" if total else "")
+    counts = f"{hits:,} of {total:,} {whole}"
+    return f"{counts}: {percent(hits, total)}" if total else counts
 
 
 def mean_cell(values: Sequence[float]) -> str:
@@ -44,7 +44,7 @@ def mean_cell(values: Sequence[float]) -> str:
     return f"{fmean(values):.3g} ± {half:.2g} (n = {len(values):,})"
 
 
-def as_typed(value: Any) -> str:
+def as_typed(value: object) -> str:
     """A setting as the user wrote it. From Python, 0.0078431 is recognised as 2/255."""
     if not isinstance(value, float):
         return str(value)
@@ -54,11 +54,9 @@ def as_typed(value: Any) -> str:
     def is_short(number: float) -> bool:
         return abs(number - float(f"{number:.3g}")) <= 1e-6 * abs(number)
 
-    return (
-        f"{255 * value:.3g}/255"
-        if is_short(255 * value) and not is_short(value)
-        else f"{value:.6g}"
-    )
+    if is_short(255 * value) and not is_short(value):
+        return f"{255 * value:.3g}/255"
+    return f"{value:.6g}"
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

@@ -16,7 +16,7 @@ from torch_bridge.validation.parity import pixel_module
     "method",
     [
         jp.PGD(steps=4),
-        jp.PGD(steps=4, objective=1, targeted=True, step_size=0.01),
+        jp.PGD(steps=4, loss="margin", targeted=True, step_size=0.01),
         jp.PGD(steps=4, norm="l2"),
         jp.Fool(steps=4, lr=0.02),
         jp.Fool(steps=4, lr=0.02, start_noise=0.01, goal="probability", projected=False),
@@ -32,7 +32,10 @@ def test_several_steps_match_the_reference(method, model, module, images):
 
 @pytest.mark.parametrize(("norm", "eps", "dlr"), [("linf", 0.2, False), ("l2", 3.0, True)])
 def test_apgd_takes_autoattacks_path(norm, eps, dlr, model, module, images):
-    method, labels = jp.APGD(steps=30, norm=norm, objective=2 * dlr), model(images).argmax(1)
+    method, labels = (
+        jp.APGD(steps=30, norm=norm, loss="dlr" if dlr else "cross-entropy"),
+        model(images).argmax(1),
+    )
 
     @jax.jit
     @jax.vmap
@@ -40,7 +43,7 @@ def test_apgd_takes_autoattacks_path(norm, eps, dlr, model, module, images):
         start = method.init(model, image, label, eps=eps)
         end, _ = jax.lax.scan(lambda state, _: method.step(model, state), start, length=31)
         memory = end.optimizer_state[1]
-        return start.params, memory.peak, memory.step_size, start.task.data["rival"]
+        return start.params, memory.peak, memory.step_size, start.task.data["dlr_target"]
 
     start, peak, step_size, rival = jax.device_get(run(images, labels))
     kind = APGDAttack_targeted if dlr else APGDAttack

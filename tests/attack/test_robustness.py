@@ -67,7 +67,11 @@ def test_a_level_curve_and_survivors_of_any_noise_are_flagged():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"attack": "fgsm"}, "'auto'"), ({"eps": []}, "list"), ({"step_size": 0.1}, "own step size")],
+    [
+        ({"attack": "fgsm"}, "'auto'"),
+        ({"eps": []}, "list"),
+        ({"step_size": 0.1}, "not a setting of apgd"),
+    ],
 )
 def test_bad_arguments_are_named(settings, message):
     with pytest.raises(ValueError, match=message):

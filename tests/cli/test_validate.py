@@ -55,11 +55,11 @@ def test_a_faulty_method_fails_with_its_row(cli, monkeypatch):
 
 def test_a_faulty_conversion_fails_with_its_layer(cli, monkeypatch):
     def convert(**source):
-        model = tb.conversion.convert(**source)
+        model = tb.convert(**source)
         model.weights["2.bias"] *= 1.1
         return model
 
-    monkeypatch.setattr(tb.zoo, "convert", convert)
+    monkeypatch.setattr("torch_bridge.loading.source.convert", convert)
     assert "first layer that departs is '2'" in cli("validate", *TINY, "--no-methods", code=1)
 
 

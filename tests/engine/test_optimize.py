@@ -202,10 +202,10 @@ def test_a_schedule_covers_every_image_and_sample_once(count, samples, lanes, ba
     waves = schedule.waves(count)
     assert [start for wave in waves for start in wave] == list(range(0, count, schedule.chunk))
     for wave in waves:
-        shares = schedule.shares(len(wave))
+        shares = schedule.sample_ranges(len(wave))
         assert len(wave) * len(shares) <= lanes
         assert [s for share in shares for s in range(*share)] == list(range(samples))
 
 
 def test_one_images_samples_go_to_every_core():
-    assert plan(1, 16, Capacity(4, 4, 1.0)).shares(1) == [(0, 4), (4, 8), (8, 12), (12, 16)]
+    assert plan(1, 16, Capacity(4, 4, 1.0)).sample_ranges(1) == [(0, 4), (4, 8), (8, 12), (12, 16)]

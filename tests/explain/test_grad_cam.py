@@ -92,7 +92,7 @@ def test_layers_that_freezing_would_lose_are_kept_on_request(images):
     nn.init.normal_(module[1].running_mean)
     model = tb.convert(module, (20, 24, 3))
     assert [layer.name for layer in model.frozen().layers()] == ["3", "4"]
-    assert model.frozen(layers=["3"]) is model.frozen()
+    assert model.frozen(layers=["3"]).weights is model.frozen().weights
     for name in "0123":
         assert_close(
             model.frozen(layers=[name]).activations(images, name), model.activations(images, name)

@@ -139,7 +139,7 @@ def test_markup_in_names_stays_text(browser, run):
 
 def test_ten_thousand_images_put_only_one_page_into_the_document(browser, run, tmp_path):
     records = (list(Journal(run.path).records()) * 141)[:10_000]
-    job, counts = AttackJob(MODEL, "pgd"), Counter(ok=10_000)
+    job, counts = AttackJob(MODEL, jp.pgd), Counter(ok=10_000)
     write_report(tmp_path, job, run.settings, Summary([], {}), counts, records)
     browser.get((tmp_path / "report.html").as_uri())
     _sort(browser, "By class")

@@ -120,7 +120,7 @@ def test_a_run_that_showed_an_npz_as_its_training_set_resumes(monkeypatch):
     def run_host(rank):
         source = sources.Source(_npz(x=PIXELS, y=LABELS))
         inputs = source.inputs(LINEAR, sources.Selection(), lambda size: ())
-        job = AttackJob(LINEAR, "pgd", eps=0.3, steps=3)
+        job = AttackJob(LINEAR, jp.pgd, 0, {"eps": 0.3, "steps": 3})
         plan = Plan(figures=0, save_every=12, share=Share(rank, 2))
         return run_job(job, inputs, plan, Observer()).folder
 

@@ -2,36 +2,37 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax import Array
 from torch import nn
 
 from jaxperturb import APGD, PGD, Classifier, Fool, State
 from jaxperturb.attack.method import LOSSES, AttackMethod
 from jaxperturb.attack.norms import NORMS
+from jaxperturb.engine.declaration import Settings
 from jaxperturb.runtime.chunks import take_rows
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
-from torch_bridge.validation.parity import TOLERANCE
+from torch_bridge.validation.parity import METHOD_TOLERANCE
 
 
 @partial(jax.jit, static_argnames="steps")
 def _record_attack(
-    method: AttackMethod, model: Classifier, images: Any, classes: Any, eps: float, steps: int
-) -> tuple[Any, dict[str, Any]]:
+    method: AttackMethod, model: Classifier, images: Array, classes: Array, eps: float, steps: int
+) -> tuple[Array, dict[str, Array]]:
     """The last points, and (images, steps) of each step's point, gradient and terms."""
 
-    def one_image(image: jax.Array, target: jax.Array, key: jax.Array) -> Any:
-        def take_step(state: State, _: None) -> Any:
+    def one_image(image: Array, target: Array, key: Array) -> tuple:
+        def take_step(state: State, _: None) -> tuple[State, dict[str, Array]]:
             batch = jax.tree.map(lambda leaf: leaf[None], state)
             gradient, terms = take_rows(method.measure(model, batch, None, None, jnp.ones(1)), 0)
-            found = {"point": state.params, "gradient": gradient, **terms}
-            return method.update(state, gradient, terms)[0], found
+            recorded = {"point": state.params, "gradient": gradient, **terms}
+            return method.update(state, gradient, terms)[0], recorded
 
         start = method.init(model, image, target, key, eps=eps)
         state, path = jax.lax.scan(take_step, start, length=steps)
@@ -60,14 +61,14 @@ def replay_attack(
     }
     pixels, first = pixels_for(module, images), pixels_for(module, path["point"][:, 0])
     labels = torch.tensor(classes, device=pixels.device).long()
-    common: dict[str, Any] = {"eps": eps, "steps": method.steps}
+    common: Settings = {"eps": eps, "steps": method.steps}
     if isinstance(method, Fool):
         common |= {"lr": method.lr, "goal": method.goal, "projected": method.projected}
         result = reference.fool(module, pixels, labels, start=first - pixels, **common)
     else:
         common |= {"step_size": method.step_size, "norm": method.norm, "targeted": method.targeted}
         result = reference.pgd(
-            module, pixels, labels, loss=LOSSES[method.objective], start=first, **common
+            module, pixels, labels, loss=LOSSES[int(method.loss)], start=first, **common
         )
     lead = result.logits.gather(1, labels[:, None]) - result.logits.scatter(
         1, labels[:, None], -torch.inf
@@ -77,15 +78,22 @@ def replay_attack(
         "gradient": result.gradient.movedim(1, -1).cpu().numpy(),
         "margin": (1 if method.targeted else -1) * lead.amin(1).cpu().numpy(),
     }
-    for found in ours, theirs:
-        found["gradient"] = np.asarray(jax.vmap(NORMS["l2"].direction)(found["gradient"]))
+    for side in ours, theirs:
+        side["gradient"] = np.asarray(jax.vmap(NORMS["l2"].direction)(side["gradient"]))
     return ours, theirs
 
 
 def _apgd_checks(
-    model: Classifier, module: Any, images: np.ndarray, classes: Any, eps: float, tolerance: float
+    model: Classifier,
+    module: nn.Module,
+    images: np.ndarray,
+    classes: np.ndarray,
+    eps: float,
+    tolerance: float,
 ) -> Iterator[Check]:
-    """Two runs part for good at the first sign that rounding flips, so the reference is given our
+    """Check APGD's path, and its last gradient.
+
+    Two runs diverge as soon as rounding flips one gradient's sign, so the reference is given our
     gradients. Our last one is checked at its own point, through PGD's reference.
     """
     steps = 12  # enough for several checkpoints
@@ -95,17 +103,17 @@ def _apgd_checks(
     measured = zip(pixels.new_tensor(-path["loss"].T), ascents, strict=True)
     theirs = reference.apgd(lambda x: next(measured), pixels, points[0], eps=eps, steps=steps)
     apart = (torch.stack(theirs[:-1]) - torch.stack(points)).abs().max()
-    yield Check(f"apgd path of {steps} steps", float(apart) / eps, 10 * TOLERANCE)
+    yield Check(f"apgd path of {steps} steps", float(apart) / eps, METHOD_TOLERANCE)
 
     labels = torch.tensor(classes, device=pixels.device).long()
     last = reference.pgd(module, pixels, labels, eps=eps, steps=1, start=points[-1]).gradient
-    gradients: Any = path["gradient"][:, -1], last.movedim(1, -1).cpu().numpy()
+    gradients = path["gradient"][:, -1], jnp.asarray(last.movedim(1, -1).cpu().numpy())
     directions = map(jax.vmap(NORMS["l2"].direction), gradients)
     yield Check("apgd gradient", typical_error(*directions), tolerance)
 
 
 def attack_checks(
-    model: Classifier, module: Any, images: np.ndarray, tolerance: float
+    model: Classifier, module: nn.Module, images: np.ndarray, tolerance: float
 ) -> Iterator[Check]:
     # The runner-up class, at which cross-entropy does not saturate in float32.
     classes, eps = np.argsort(model(images))[:, -2], 4 / 255
@@ -113,7 +121,7 @@ def attack_checks(
     for label, method in methods.items():
         ours, theirs = replay_attack(method, model.frozen(), module, images, classes, eps)
         yield Check(
-            f"{label} margin", largest_error(ours["margin"], theirs["margin"]), 10 * TOLERANCE
+            f"{label} margin", largest_error(ours["margin"], theirs["margin"]), METHOD_TOLERANCE
         )
         yield Check(
             f"{label} gradient", typical_error(ours["gradient"], theirs["gradient"]), tolerance

@@ -2,46 +2,54 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 from PIL import Image
 
-from jaxperturb.attack.apgd import apgd
-from jaxperturb.attack.fool import PRESETS, fool
 from jaxperturb.attack.norms import LEVELS
-from jaxperturb.attack.pgd import pgd
-from jaxperturb.attack.search import Attack
+from jaxperturb.attack.result import Attack, succeeds
 from jaxperturb.checks import check_number
-from jaxperturb.engine.presets import resolve
+from jaxperturb.engine.declaration import Declaration, Settings, declaration_of
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs.job import (
+    QUEUED_WAVES,
     Job,
     Outcome,
     Row,
     Summary,
     accuracy_lines,
     all_settings,
+    ids_of,
     target_text,
 )
-from jaxperturb.runtime.chunks import take_rows
-from jaxperturb.types import Progress
-from jaxperturb.viz import pictures
+from jaxperturb.runs.method_record import method_record
+from jaxperturb.runtime.chunks import part_of, take_rows
+from jaxperturb.types import Labels, Progress
+from jaxperturb.viz import panels, pictures
 from jaxperturb.viz.wording import NORM_NAMES, as_typed, rate
 
-ATTACKERS: dict[str, Callable[..., Attack]] = {"pgd": pgd, "apgd": apgd, "fool": fool}
-# Early exit needs images in waiting.
-QUEUED_WAVES = 16
+# A radius of fewer 8-bit levels than this leaves no room to round in. It allows for rounding.
+_ONE_LEVEL = 0.9999
+_SET_BY_JOB = ("targeted", "quantize")
+
+
+def check_aim(method: Declaration, has_target: bool, keywords: str = "`target`") -> None:
+    """Refuse a target for an attack that cannot aim, and the lack of one for one that must."""
+    if method.always_targeted and not has_target:
+        raise ValueError(f"{method.name} needs {keywords}.")
+    if has_target and not (method.always_targeted or method.accepts("targeted")):
+        raise ValueError(f"{method.name} cannot aim at a target, as it has no keyword targeted.")
 
 
 class AttackJob(Job):
-    """Aims at a target, or else away from each input's label or prediction. It works in 8 bits
-    wherever they can hold the attack.
+    """Aims at a target, or else away from each input's label or prediction.
+
+    An attack that has a `quantize` setting works in 8 bits wherever they can hold its examples.
     """
 
     waves = QUEUED_WAVES
@@ -69,16 +77,16 @@ class AttackJob(Job):
     def __init__(
         self,
         model: Classifier,
-        method: str,
+        method: Callable[..., object],
         seed: int = 0,
+        settings: Settings | None = None,
         *,
-        target: Any = None,
+        target: Labels | None = None,
         random_target: bool = False,
         floats: bool = False,
-        **given: Any,
     ) -> None:
         super().__init__(model)
-        self.function = ATTACKERS[method]
+        self.method = declaration_of(method)
         self.scores = {
             "adversarial_probability": "How sure the model is of what it says after the attack.",
             "probability": "How sure the model is of what it says before the attack.",
@@ -86,132 +94,151 @@ class AttackJob(Job):
             "steps": "The updates that the attack took. Fewer mean an easier image.",
         }
         targeted = target is not None or random_target
-        if target is not None and random_target:
-            raise ValueError("Give only one of --target and --random-target.")
-        if random_target and self.head.task == "regression":
-            raise ValueError("A regression has no classes to draw from. Give --target a value.")
-        if method == "fool" and not targeted:
-            raise ValueError("--method fool needs --target or --random-target.")
-        options = all_settings(self.function, given, ["targeted", "quantize"])
-        options |= resolve(PRESETS, **options) if method == "fool" else {}
-        check_number("eps", options["eps"])
-        self.options = (
-            options | {"key": seed} | ({} if method == "fool" else {"targeted": targeted})
-        )
+        self._check_aim(target, random_target)
+        options = all_settings(self.method, self.image_shape, settings or {}, _SET_BY_JOB)
+        floats = floats or "quantize" not in self.method.settings
         self.settings = {
             "command": "attack",
-            "method": method,
+            "method": self.method.name,
             "targeted": targeted,
             "target": target,
             "floats": floats,
             "seed": seed,
-            **options,
+            **method_record(self.method, options),
         }
+        self.options = options | {"key": seed}
+        if "targeted" in self.method.settings or (targeted and not self.method.always_targeted):
+            self.options["targeted"] = targeted
+        eps = options.get("eps")
+        is_below_one_level = eps is not None and 0 < check_number("eps", eps) * LEVELS < _ONE_LEVEL
+        self.rounds = not floats and not is_below_one_level
+
+    def _check_aim(self, target: Labels | None, random_target: bool) -> None:
+        if target is not None and random_target:
+            raise ValueError("Give only one of `target` and `random_target`.")
+        if random_target and self.head.task == "regression":
+            raise ValueError("A regression has no classes to draw from. Give `target` a value.")
+        check_aim(self.method, target is not None or random_target, "`target` or `random_target`")
 
     def headline(self) -> str:
-        settings, aim = self.settings, "untargeted"
-        if settings["targeted"]:
-            aim = (
-                "at random targets"
-                if settings["target"] is None
-                else f"at target {target_text(settings['target'])}"
-            )
-        radius = f"eps {as_typed(settings['eps'])} in {NORM_NAMES[settings.get('norm', 'linf')]}"
-        return (
-            f"Attack by {settings['method']}, {aim}, with {radius} and up to {settings['steps']} "
-            "steps."
-        )
+        settings = self.settings
+        if not settings["targeted"]:
+            aim = "untargeted"
+        elif settings["target"] is None:
+            aim = "at random targets"
+        else:
+            aim = f"at target {target_text(settings['target'])}"
+        limits = []
+        if settings.get("eps") is not None:
+            norm = settings.get("norm", "linf")
+            limits.append(f"eps {as_typed(settings['eps'])} in {NORM_NAMES.get(norm, norm)}")
+        if settings.get("steps") is not None:
+            limits.append(f"up to {settings['steps']} steps")
+        title = f"Attack by {self.method.name}, {aim}"
+        return f"{title}, with {' and '.join(limits)}." if limits else f"{title}."
 
     def completed(self, row: Row) -> Row:
-        is_aimed = row["target"] is not None
-        already = (
-            row["prediction"] == row["target"] if is_aimed else row["prediction"] != row["label"]
-        )
-        return {"already": already, **row}
+        if row["target"] is None:
+            return {"already": row["prediction"] != row["label"], **row}
+        return {"already": row["prediction"] == row["target"], **row}
 
-    def _targets(
+    def _random_targets(
         self, images: np.ndarray, ids: np.ndarray, labels: np.ndarray | None
     ) -> np.ndarray:
-        """The one target, or for each image a random one other than its prediction and label."""
-        if (target := self.settings["target"]) is not None:
-            return self.check_labels("--target", target, len(images))
-        seed, count = self.settings["seed"], self.model.class_count()
-        logits, targets = np.asarray(self.model(images, key=seed, ids=ids)), []
-        for row, (own, image_id) in enumerate(zip(logits, ids.tolist(), strict=True)):
-            others = np.roll(range(count), -self.head.top(own))[1:].tolist() or [0]
-            taken = [self.head.predict(own), *([] if labels is None else [labels[row]])]
-            free = [i for i in others if not any(self.head.includes(t, i) for t in taken)] or others
-            targets.append(
-                free[np.random.default_rng([seed, image_id]).integers(1, len(free) + 1) - 1]
-            )
+        """For each image, a random class that is neither its prediction nor its label."""
+        seed, class_count = self.settings["seed"], self.model.class_count()
+        batch_logits, targets = np.asarray(self.model(images, key=seed, ids=ids)), []
+        for row, (logits, image_id) in enumerate(zip(batch_logits, ids.tolist(), strict=True)):
+            others = np.roll(range(class_count), -self.head.top(logits))[1:].tolist() or [0]
+            taken = [self.head.predict(logits)]
+            if labels is not None:
+                taken.append(labels[row])
+            free = [c for c in others if not any(self.head.includes(t, c) for t in taken)] or others
+            draw = np.random.default_rng([seed, image_id]).integers(1, len(free) + 1)
+            targets.append(free[draw - 1])
         return self.check_labels("targets", targets, len(images))
+
+    def _goals(
+        self, images: np.ndarray, ids: np.ndarray, labels: np.ndarray | None
+    ) -> np.ndarray | None:
+        """The labels to reach, or untargeted, to leave."""
+        if self.settings["target"] is not None:
+            return self.check_labels("`target`", self.settings["target"], len(images))
+        if self.settings["targeted"]:
+            return self._random_targets(images, ids, labels)
+        if labels is not None or self.method.is_built_in:
+            return labels  # without any, it takes the predictions from a pass that it makes anyway
+        return self.head.predict(np.asarray(self.model(images, key=self.settings["seed"], ids=ids)))
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        ids, labels = np.array([item.id for item in inputs]), self.labels(inputs)
-        classes = self._targets(images, ids, labels) if self.settings["targeted"] else labels
+        ids, labels = ids_of(inputs), self.labels(inputs)
+        goals = self._goals(images, ids, labels)
 
-        def attack(wanted: np.ndarray, **more: Any) -> dict[int, Attack]:
-            if not len(rows := np.flatnonzero(wanted)):
+        def attack(wanted: np.ndarray, **keywords: object) -> dict[int, Attack]:
+            """The result of each wanted image, by its row."""
+            rows = np.flatnonzero(wanted)
+            if not len(rows):
                 return {}
-            chosen = take_rows((images, classes), slice(None) if wanted.all() else rows)
-            found = self.function(self.model, *chosen, ids=ids[rows], **self.options, **more)
-            found = jax.device_get(found)
-            return {row: take_rows(found, place) for place, row in enumerate(rows.tolist())}
+            pixels, classes = take_rows((images, goals), slice(None) if wanted.all() else rows)
+            returned = self.method.call(
+                self.model, pixels, classes, ids=ids[rows], **self.options, **keywords
+            )
+            result = replace(self.method.check_result(returned, Attack, len(rows)), images=pixels)
+            return dict(zip(rows.tolist(), result, strict=True))
 
-        below_one_level = 0 < self.options["eps"] * LEVELS < 0.9999
-        rounds = fits_png(images) & (not below_one_level and not self.settings["floats"])
-        rounded = attack(rounds, quantize=True, progress=progress)
+        rounded = attack(fits_png(images) & self.rounds, quantize=True, progress=progress)
         failed = [row not in rounded or not rounded[row].success for row in range(len(images))]
-        exact = attack(np.array(failed), progress=None if rounded else progress)
+        exact = attack(np.array(failed), progress=part_of(None if rounded else progress, 0, 1, 1))
 
         def outcome(row: int) -> Outcome:
             as_floats = row not in rounded or (row in exact and bool(exact[row].success))
-            found = (exact if as_floats else rounded)[row]
-            goal = self.head.predict(found.input_logits) if classes is None else classes[row]
+            result = exact[row] if as_floats else rounded[row]
+            goal = (
+                self.head.predict(np.asarray(result.input_logits)) if goals is None else goals[row]
+            )
             saved = f"{ADVERSARIAL}/{inputs[row].name}.{'npy' if as_floats else 'png'}"
-            return self._outcome(images[row], take_rows(labels, row), goal, found, saved)
+            return self._outcome(result, take_rows(labels, row), goal, saved)
 
         return outcome
 
-    def _outcome(self, image: np.ndarray, label: Any, goal: Any, found: Any, saved: str) -> Outcome:
-        head = self.head
-        before = self.head.predict(found.input_logits)
-        targeted = self.settings["targeted"]
+    def _outcome(
+        self, result: Attack, label: np.ndarray | None, goal: np.ndarray, saved: str
+    ) -> Outcome:
+        head, targeted = self.head, self.settings["targeted"]
+        image, before = np.asarray(result.images), head.predict(np.asarray(result.input_logits))
         row = {
             **self.named("prediction", before),
-            "probability": head.confidence(found.input_logits, before),
+            "probability": head.confidence(result.input_logits, before),
             **self.truth(label, before),
             "target" if targeted else "label": head.cell(goal),
-            "success": found.success,
+            # Judged here, since a user's attack may have judged by another goal.
+            "success": succeeds(head, np.asarray(result.logits), goal, targeted),
             "already": head.matches(before, goal) == targeted,
-            **self.named("adversarial_prediction", found.predictions),
-            "adversarial_probability": head.confidence(found.logits, found.predictions),
-            "distance": found.distance,
-            "steps": found.steps,
-            "nonfinite": found.nonfinite,
-            "zero_gradient": found.zero_gradient,
+            **self.named("adversarial_prediction", result.predictions),
+            "adversarial_probability": head.confidence(result.logits, result.predictions),
+            "distance": result.distance,
+            "steps": result.steps,
+            "nonfinite": result.nonfinite,
+            "zero_gradient": result.zero_gradient,
             "saved": saved,
         }
 
         def figures() -> Mapping[str, Image.Image]:
-            noise, gain = pictures.amplified(found.adversarial - image)
-            panels = {
-                f"Original\n{self.describe(found.input_logits)}": image,
-                f"Noise\n× {gain:.3g}, around grey": noise,
-                f"Result\n{self.describe(found.logits)}": found.adversarial,
-            }
-            return {"figure": pictures.side_by_side(panels)}
+            return {"figure": pictures.side_by_side(panels.attack_panels(result))}
 
-        preview = pictures.attack_preview(image, found.adversarial)
-        copies = {"image": image, "adversarial": found.adversarial}
-        return Outcome(row, preview, figures, {}, copies, {saved: found.adversarial})
+        preview = pictures.attack_preview(image, result.adversarial)
+        copies = {"image": image, "adversarial": result.adversarial}
+        return Outcome(row, preview, figures, {}, copies, {saved: result.adversarial})
 
     def verdict(self, row: Row) -> str:
-        if row["already"] or row["success"]:
-            return self.verdicts[2 if row["already"] else 3]
-        return self.verdicts[0 if row["nonfinite"] or row["zero_gradient"] else 1]
+        bad_gradient, failed, not_needed, succeeded = self.verdicts
+        if row["already"]:
+            return not_needed
+        if row["success"]:
+            return succeeded
+        return bad_gradient if row["nonfinite"] or row["zero_gradient"] else failed
 
     def caption(self, row: Row) -> str:
         before = self.words(row["prediction"], row["probability"])

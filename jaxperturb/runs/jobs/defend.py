@@ -3,54 +3,41 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 from PIL import Image
 
 from jaxperturb.checks import round_to_8_bit
-from jaxperturb.defend.guard import PRESETS
-from jaxperturb.defend.removal import remove_patch
-from jaxperturb.engine.presets import resolve
-from jaxperturb.io.images import fits_png, input_shape_of
+from jaxperturb.defend.removal import Defence, remove_patch
+from jaxperturb.engine.declaration import DEFAULT_PRESET, Settings, declaration_of
+from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import RESTORED
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs.fingerprints import model_fingerprint
 from jaxperturb.runs.job import (
     BOX_COLUMNS,
+    QUICK_WAVES,
     Job,
     Outcome,
     Row,
     Summary,
     accuracy_lines,
     all_settings,
+    ids_of,
 )
+from jaxperturb.runs.jobs.format_1_changes import defence_changed
+from jaxperturb.runs.method_record import method_record
 from jaxperturb.runtime.chunks import take_rows
 from jaxperturb.types import Progress
-from jaxperturb.viz import pictures
+from jaxperturb.viz import panels, pictures
 from jaxperturb.viz.wording import as_typed, rate
-
-_GRAD_CAM = "Grad-CAM\nyellow matters"
-_STAGES = {
-    "seams": "Seams\nwhite is abrupt",
-    "detail": "Texture\nwhite is strong",
-    "marked": "Threshold\nwhite is marked",
-}
-
-
-def defence_changed(model: Classifier, preset: str | None = None) -> str | None:
-    """Why the defence finds something else than in format 1, if it does."""
-    height, width, channels = input_shape_of(model)
-    is_same = preset == "published" or (min(height, width) >= 224 and channels > 1)
-    return None if is_same else "the patch defence has changed for small and for grey images"
 
 
 class DefendJob(Job):
-    """Runs `remove_patch`. An 8-bit image stays one, and is judged as saved."""
+    """Runs a defence such as `remove_patch`. An 8-bit image stays one, and is judged as saved."""
 
-    waves = 8
+    waves = QUICK_WAVES
     columns = (
         "label",
         "prediction",
@@ -67,63 +54,78 @@ class DefendJob(Job):
     verdicts = ("wrong, no patch found", "wrong, patch removed", "patch removed", "no patch found")
     legend = "Each image, and what the defence makes of it."
 
-    def __init__(self, model: Classifier, seed: int = 0, **given: Any) -> None:
+    def __init__(
+        self,
+        model: Classifier,
+        method: Callable[..., object],
+        seed: int = 0,
+        settings: Settings | None = None,
+    ) -> None:
         super().__init__(model)
+        self.method = declaration_of(method)
         self.scores = {
             "score": (
                 "How much the candidate box looks like a patch. From the threshold up it is one."
             )
         }
-        options = all_settings(remove_patch, given, ["stages"])
-        options |= resolve(PRESETS, **options)
-        self.options, inpainter = options | {"key": seed}, options["inpainter"]
-        painter = inpainter and model_fingerprint(inpainter.network(input_shape_of(model)))
-        self.settings = {"command": "defend", **options, "inpainter": painter, "seed": seed}
+        options = all_settings(self.method, self.image_shape, settings or {}, ["stages"])
+        self.options = options | {"key": seed}
+        if "stages" in self.method.settings:
+            self.options["stages"] = True
+        if options.get("inpainter"):
+            options["inpainter"] = model_fingerprint(options["inpainter"].network(self.image_shape))
+        self.settings = {"command": "defend", **method_record(self.method, options), "seed": seed}
+        if self.method.function is not remove_patch:
+            self.settings["method"] = self.method.name
 
     def headline(self) -> str:
+        if self.method.function is not remove_patch:
+            return f"Defence by {self.method.name}."
         fill = "an inpainter" if self.options["inpainter"] else "the default fill"
-        preset, threshold = self.options["preset"] or "default", as_typed(self.options["threshold"])
+        preset = self.options["preset"] or DEFAULT_PRESET
+        threshold = as_typed(self.options["threshold"])
         return f"Patch removal with preset {preset}, threshold {threshold} and {fill}."
 
     def changed_since_format_1(self) -> str | None:
-        return defence_changed(self.model, self.options["preset"])
+        return defence_changed(self.model, self.options.get("preset"))
 
     def completed(self, row: Row) -> Row:
         if row["label"] is None:
             return row
-        correct, restored = (
-            row[name] == row["label"] for name in ("prediction", "restored_prediction")
-        )
-        return {"correct": correct, "restored_correct": restored, **row}
+        return {
+            "correct": row["prediction"] == row["label"],
+            "restored_correct": row["restored_prediction"] == row["label"],
+            **row,
+        }
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        ids, labels = np.array([item.id for item in inputs]), self.labels(inputs)
-        defence: Any = jax.device_get(
-            remove_patch(
-                self.model, images, ids=ids, stages=True, progress=progress, **self.options
-            )
+        ids, labels = ids_of(inputs), self.labels(inputs)
+        returned = self.method.call(
+            self.model, images, None, ids=ids, progress=progress, **self.options
         )
+        defence = replace(self.method.check_result(returned, Defence, len(images)), images=images)
+        # A PNG rounds the fill, so those images are classified again as they will be saved.
         filled = np.flatnonzero(defence.found)
         rows = filled[fits_png(images[filled])] if len(filled) else filled
-        rounded, predictions = round_to_8_bit(defence.restored[rows]), defence.predictions.copy()
+        rounded = round_to_8_bit(np.asarray(defence.restored[rows]))
+        predictions = np.array(defence.predictions)
         if len(rows):
             logits = self.model(rounded, key=self.options["key"], ids=ids[rows])
             predictions[rows] = self.head.predict(np.asarray(logits))
-        restored = dict(zip(rows.tolist(), rounded, strict=True))
+        as_saved = dict(zip(rows.tolist(), rounded, strict=True))
 
         def outcome(row: int) -> Outcome:
-            own = take_rows(defence, row)
-            own = replace(
-                own, restored=restored.get(row, own.restored), predictions=predictions[row]
-            )
-            return self._outcome(inputs[row], images[row], take_rows(labels, row), own)
+            restored = as_saved.get(row, defence.restored[row])
+            result = replace(defence[row], restored=restored, predictions=predictions[row])
+            return self._outcome(inputs[row], take_rows(labels, row), result)
 
         return outcome
 
-    def _outcome(self, item: Input, image: np.ndarray, label: Any, defence: Any) -> Outcome:
-        before = self.head.predict(defence.input_logits)
+    def _outcome(self, item: Input, label: np.ndarray | None, defence: Defence) -> Outcome:
+        image = np.asarray(defence.images)
+        before = self.head.predict(np.asarray(defence.input_logits))
         saved = f"{RESTORED}/{item.name}.{'png' if fits_png(image[None])[0] else 'npy'}"
         row = {
             **self.truth(label, before),
@@ -137,24 +139,16 @@ class DefendJob(Job):
         }
 
         def figures() -> Mapping[str, Image.Image]:
-            stages, verdict = defence.stages, "a patch" if defence.found else "no patch"
-            candidate = pictures.boxed(image, defence.candidate)
-            panels = {
-                f"Input\n{self.describe(defence.input_logits)}": image,
-                _GRAD_CAM: pictures.overlay(image, stages["grad_cam"]),
-                **{title: stages[name] for name, title in _STAGES.items() if name in stages},
-                f"Candidate\nscore {defence.score:.2f}: {verdict}": candidate,
-                f"Result\n{self.words(row['restored_prediction'])}": defence.restored,
-            }
-            return {"figure": pictures.side_by_side(panels, [_GRAD_CAM])}
+            return {"figure": pictures.side_by_side(panels.defence_panels(defence))}
 
         preview = pictures.small(image), pictures.small(defence.restored)
         return Outcome(row, preview, figures, files={saved: defence.restored})
 
     def verdict(self, row: Row) -> str:
+        wrong_and_untouched, wrong_after_removal, removed, untouched = self.verdicts
         if row["restored_correct"] is False:
-            return self.verdicts[row["found"]]
-        return self.verdicts[2 if row["found"] else 3]
+            return wrong_after_removal if row["found"] else wrong_and_untouched
+        return removed if row["found"] else untouched
 
     def caption(self, row: Row) -> str:
         before = self.words(row["prediction"])

@@ -2,19 +2,31 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxperturb.attack.curve import Robustness
+from jaxperturb.attack.ensemble import AUTO, AUTO_ATTACKS, check_settings, find_attacks
 from jaxperturb.attack.masking import signs_of_masking
 from jaxperturb.attack.robustness import robustness
+from jaxperturb.engine.declaration import declaration_of
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL, CURVE_PLOT
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs import curves
-from jaxperturb.runs.job import Job, Outcome, Row, Summary, accuracy_lines, all_settings
-from jaxperturb.runs.jobs.attack import QUEUED_WAVES
+from jaxperturb.runs.fingerprints import fingerprint
+from jaxperturb.runs.job import (
+    QUEUED_WAVES,
+    Job,
+    Outcome,
+    Row,
+    Summary,
+    accuracy_lines,
+    all_settings,
+    ids_of,
+)
+from jaxperturb.runs.method_record import code_fingerprint, settings_record
 from jaxperturb.types import Progress
 from jaxperturb.viz import pictures
 from jaxperturb.viz.wording import NORM_NAMES, as_typed
@@ -42,10 +54,14 @@ class EvaluateJob(Job):
     legend = "Each image at the smallest eps that flips it, and the noise, amplified."
 
     def __init__(
-        self, model: Classifier, seed: int = 0, *, save_examples: bool = False, **given: Any
+        self, model: Classifier, seed: int = 0, *, save_examples: bool = False, **settings: object
     ) -> None:
         super().__init__(model)
-        options = all_settings(robustness, given)
+        curve = declaration_of(robustness)
+        given = {name: value for name, value in settings.items() if value is not None}
+        options = all_settings(curve, self.image_shape, given)
+        self.attacks = find_attacks(options["attack"])
+        check_settings(self.attacks, [name for name in given if name not in curve.settings])
         self.scores = {
             "flipped_at": "The smallest eps that changed the prediction. Higher is more robust.",
             "robust_up_to": (
@@ -53,60 +69,71 @@ class EvaluateJob(Job):
             ),
         }
         radii = options["eps"] if np.ndim(options["eps"]) else [options["eps"]]
+        # A float from the command line remembers how it was typed, which `float` would lose.
         self.radii = {float(r): as_typed(r if isinstance(r, float) else float(r)) for r in radii}
-        self.options, self.eps = options | {"key": seed}, np.array(options["eps"], float, ndmin=1)
+        self.eps = np.array(options["eps"], float, ndmin=1)
+        self.options = options | {"key": seed}
         self.settings = {
             "command": "evaluate",
             "save_examples": save_examples,
             "seed": seed,
-            **options,
+            **settings_record(options),
         }
+        users_attacks = [attack for attack in self.attacks if not attack.is_built_in]
+        if users_attacks:
+            self.settings["method_fingerprint"] = fingerprint(*map(code_fingerprint, users_attacks))
 
     def headline(self) -> str:
-        attacks, radii = np.atleast_1d(self.options["attack"]), ", ".join(self.radii.values())
-        named = " and ".join(
-            "auto (apgd-ce, then apgd-t)" if own == "auto" else own for own in attacks
-        )
-        steps = f" of {self.options['steps']} steps" if self.options["steps"] is not None else ""
-        return (
-            f"Robustness under {named}{steps}, at eps {radii} in "
-            f"{NORM_NAMES[self.options['norm']]}."
-        )
+        attack, steps = self.options["attack"], self.options["steps"]
+        choices = [attack] if isinstance(attack, str) or callable(attack) else attack
+        names = [c if isinstance(c, str) else declaration_of(c).name for c in choices]
+        auto = f"{AUTO} ({', then '.join(AUTO_ATTACKS)})"
+        attacks = " and ".join(auto if name == AUTO else name for name in names)
+        if steps is not None:
+            attacks += f" of {steps} steps"
+        radii, norm = ", ".join(self.radii.values()), NORM_NAMES[self.options["norm"]]
+        return f"Robustness under {attacks}, at eps {radii} in {norm}."
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        labels, ids = self.labels(inputs), [item.id for item in inputs]
+        labels, ids = self.labels(inputs), ids_of(inputs)
         if labels is None:
             raise ValueError("Accuracy needs labels: a table, or 'folders'.")
-        found = robustness(self.model, images, labels, ids=ids, progress=progress, **self.options)
-        found = jax.device_get(found)
-        return lambda row: self._outcome(inputs[row], images[row], labels[row], found, row)
+        curve = robustness(self.model, images, labels, ids=ids, progress=progress, **self.options)
+        curve = jax.device_get(curve)
+        return lambda row: self._outcome(inputs[row], labels[row], curve[row])
 
-    def _outcome(
-        self, item: Input, image: np.ndarray, label: Any, found: Any, index: int
-    ) -> Outcome:
-        flips, survived = self.eps[found.flipped[:, index]], self.eps[found.robust[:, index]]
-        keeps = self.settings["save_examples"] and len(flips)
-        after = self.head.cell(found.adversarial_predictions[index])
-        files = {f"{ADVERSARIAL}/{item.name}.npy": found.adversarial[index]} if keeps else {}
+    def _outcome(self, item: Input, label: np.ndarray, result: Robustness) -> Outcome:
+        flipped_at, survived = self.eps[result.flipped], self.eps[result.robust]
+        has_flipped = len(flipped_at) > 0
+        saved = f"{ADVERSARIAL}/{item.name}.npy"
+        files = (
+            {saved: result.adversarial} if has_flipped and self.settings["save_examples"] else {}
+        )
+        after = self.head.cell(result.adversarial_predictions)
         row = {
             **self.named("label", label),
-            **self.named("prediction", found.predictions[index]),
-            "correct": found.correct[index],
-            "robust_up_to": survived.max(initial=0) if found.correct[index] else None,
-            "flipped_at": flips.min() if len(flips) else None,
-            "adversarial_prediction": after if len(flips) else None,
-            "nonfinite": found.nonfinite[:, index].any(),
-            "zero_gradient": found.zero_gradient[index],
-            "flipped_by_noise": found.flipped_by_noise[index],
-            "saved": "".join(files) or None,
+            **self.named("prediction", result.predictions),
+            "correct": result.correct,
+            "robust_up_to": survived.max(initial=0) if result.correct else None,
+            "flipped_at": flipped_at.min() if has_flipped else None,
+            "adversarial_prediction": after if has_flipped else None,
+            "nonfinite": result.nonfinite.any(),
+            "zero_gradient": result.zero_gradient,
+            "flipped_by_noise": result.flipped_by_noise,
+            "saved": saved if files else None,
         }
-        return Outcome(row, pictures.attack_preview(image, found.adversarial[index]), files=files)
+        preview = pictures.attack_preview(np.asarray(result.images), result.adversarial)
+        return Outcome(row, preview, files=files)
 
     def verdict(self, row: Row) -> str:
-        causes = not row["correct"], row["nonfinite"], row["flipped_at"] is not None, True
-        return self.verdicts[causes.index(True)]
+        wrong, nonfinite, flipped, robust = self.verdicts
+        if not row["correct"]:
+            return wrong
+        if row["nonfinite"]:
+            return nonfinite
+        return robust if row["flipped_at"] is None else flipped
 
     def caption(self, row: Row) -> str:
         before = self.words(row["prediction"])
@@ -122,9 +149,11 @@ class EvaluateJob(Job):
     def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
         columns = "robust_up_to", "flipped_at", "correct", *_FLAGS
         # An empty cell becomes NaN, which no comparison holds for.
-        held, fell, correct, *flags = np.array([[r[n] for n in columns] for r in rows], float).T
-        robust, flipped = held >= self.eps[:, None], fell <= self.eps[:, None]
-        norm, (nonfinite, *others) = self.options["norm"], np.array(flags, bool)
+        table = np.array([[row[name] for name in columns] for row in rows], float)
+        robust_up_to, flipped_at, correct, *flags = table.T
+        robust, flipped = robust_up_to >= self.eps[:, None], flipped_at <= self.eps[:, None]
+        norm = self.options["norm"]
+        nonfinite, *others = np.array(flags, bool)
         warnings = signs_of_masking(norm, self.eps, robust, nonfinite[None], *others)
         names = [self.radii[radius] for radius in self.eps.tolist()]
         curve = curves.Curve(self.eps, names, correct > 0, robust, flipped, norm)

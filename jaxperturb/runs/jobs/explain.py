@@ -2,74 +2,40 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from PIL import Image
 
 from jaxperturb.checks import some
-from jaxperturb.engine.presets import Presets, resolve
-from jaxperturb.explain import extremal, grad_cam, meaningful, pixel_mask
-from jaxperturb.explain.explanation import Explanation, note_on
+from jaxperturb.engine.declaration import DEFAULT_PRESET, Settings, declaration_of
+from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.scores import SCORES, score_maps
-from jaxperturb.io.images import input_shape_of, to_picture
+from jaxperturb.io.images import to_picture
 from jaxperturb.io.inputs import Input
-from jaxperturb.model.classes import check_classes, class_name
+from jaxperturb.model.classes import class_name
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs.boxes import BoxFile
-from jaxperturb.runs.job import Job, Outcome, Row, Summary, accuracy_lines, all_settings
+from jaxperturb.runs.job import (
+    QUICK_WAVES,
+    Job,
+    Outcome,
+    Row,
+    Summary,
+    accuracy_lines,
+    all_settings,
+    ids_of,
+    settings_text,
+)
+from jaxperturb.runs.jobs.format_1_changes import explainer_changed
+from jaxperturb.runs.method_record import method_record
 from jaxperturb.runtime.chunks import take_rows
-from jaxperturb.types import Progress
-from jaxperturb.viz import pictures
-from jaxperturb.viz.wording import as_typed, mean_cell
-
-
-class Explainer(NamedTuple):
-    """`waves` is that of `Job`: one of Grad-CAM is over too soon to keep the lanes busy."""
-
-    function: Callable[..., Explanation]
-    presets: Callable[[Sequence[int]], Presets]
-    waves: int = 1
-
-
-EXPLAINERS = {
-    "pixel-mask": Explainer(pixel_mask.pixel_mask, pixel_mask.presets),
-    "meaningful": Explainer(meaningful.meaningful_perturbation, meaningful.presets),
-    "extremal": Explainer(extremal.extremal_perturbation, extremal.presets),
-    "grad-cam": Explainer(grad_cam.grad_cam, grad_cam.presets, 8),
-}
-
-
-SCORE_MEANINGS = {
-    "insertion": (
-        "How soon the target returns as the most salient pixels are restored. Higher is better."
-    ),
-    "deletion": (
-        "How much of the target stays as the most salient pixels are removed. Lower is better."
-    ),
-    "pointing": "Whether the map's maximum lies at a box of the object. Higher is better.",
-    "conciseness": (
-        "How much of the target the map keeps, for the pixels that it keeps. Higher is better."
-    ),
-    "hallucination": "Edges that the map adds to the image's own. Lower is better.",
-}
-
-
-def explainer_changed(model: Classifier, method: str, options: Row, has_boxes: bool) -> str | None:
-    """Why an explainer with these keywords computes something else than in format 1, if it does."""
-    shape = input_shape_of(model)
-    if has_boxes and min(shape[:2]) != 224:
-        return "the pointing game's tolerance now follows the image's size"
-    if method == "grad-cam":
-        chosen = grad_cam.GradCam.for_model(
-            model, shape, options.get("layer"), options.get("preset")
-        )
-        return "Grad-CAM now takes another layer of this network" if chosen.by_position else None
-    is_default = options.get("preset", "default") in ("default", "fine")
-    return f"the defaults of {method} have changed" if is_default else None
+from jaxperturb.types import Progress, PyTree
+from jaxperturb.viz import panels, pictures
+from jaxperturb.viz.wording import mean_cell
 
 
 class ExplainJob(Job):
@@ -82,164 +48,169 @@ class ExplainJob(Job):
     def __init__(
         self,
         model: Classifier,
-        method: str,
+        method: Callable[..., object],
         seed: int = 0,
+        settings: Settings | None = None,
         *,
-        preset: str = "default",
         target: int | str | None = None,
         scores: bool = False,
         boxes: BoxFile | None = None,
-        **given: Any,
     ) -> None:
         super().__init__(model)
-        self.boxes, self.given = boxes, {k: v for k, v in given.items() if v is not None}
-        self.function, presets, self.waves = EXPLAINERS[method]
-        all_settings(self.function, given)
-        options = resolve(presets(input_shape_of(model)), preset, **given)
-        # A setting that is None, such as a blur's size, must still follow the preset.
-        self.options = options | {"key": seed, "preset": preset}
+        self.method = declaration_of(method)
+        self.boxes = boxes
+        self.given = self.method.bound | (settings or {})
+        self.waves = QUICK_WAVES if self.method.is_quick else 1
+        self.options = all_settings(self.method, self.image_shape, self.given)
         if target is not None:
-            check_classes("--target", target, 1, model.class_count(), model.class_names)
+            model.check_targets("`target`", target, (1, *self.image_shape))
+        stored = dict(self.options)
+        preset = stored.pop("preset", None) or (DEFAULT_PRESET if self.method.presets else None)
+        if stored.get("chunk_size") is None:
+            stored.pop("chunk_size", None)
         self.settings = {
             "command": "explain",
-            "method": method,
+            "method": self.method.name,
             "preset": preset,
             "target": target,
             "seed": seed,
             "scores": scores or boxes is not None,
-            "boxes": boxes and boxes.fingerprint,
-            **options,
+            "boxes": boxes.fingerprint if boxes else None,
+            **method_record(self.method, stored),
         }
-        self.value, self.masked_value = self.head.quantity, f"perturbed_{self.head.quantity}"
-        self.scores = SCORE_MEANINGS | {
+        # The columns of the target's probability, or of a regression's value.
+        self.value = self.head.quantity
+        self.masked_value = f"perturbed_{self.value}"
+        measures = {
             self.value: f"The target's {self.value} on the untouched image.",
             self.masked_value: f"The target's {self.value} under the final mask.",
             "mean_saliency": "How much of the image the map marks, from 0 to 1.",
             "last_loss": "The method's loss at its last step. Lower is better.",
         }
+        self.scores = SCORES | measures
         classes = "prediction", "prediction_name", "target", "target_name"
-        own = self.value, self.masked_value, "mean_saliency", "last_loss"
-        self.columns = *classes, *own, *SCORES, "label", "correct", "is_predicted", "note"
+        self.columns = *classes, *measures, *SCORES, "label", "correct", "is_predicted", "note"
 
     def headline(self) -> str:
-        changes = (f"{k} {as_typed(v)}" for k, v in self.given.items() if np.size(v) <= 8)
-        parts = [f"preset {self.settings['preset']}", *changes]
-        if self.settings["target"] is not None:
-            parts.append(f"target {self.settings['target']}")
-        return f"Explanations by {self.settings['method']} ({', '.join(parts)})."
+        preset, target = self.settings["preset"], self.settings["target"]
+        changes = {name: value for name, value in self.given.items() if name != "preset"}
+        parts = ", ".join(settings_text({"preset": preset, **changes, "target": target}))
+        title = f"Explanations by {self.method.name}"
+        return f"{title} ({parts})." if parts else f"{title}."
 
     def changed_since_format_1(self) -> str | None:
-        return explainer_changed(
-            self.model, self.settings["method"], self.options, bool(self.boxes)
-        )
+        return explainer_changed(self.model, self.method, self.options, bool(self.boxes))
 
     def completed(self, row: Row) -> Row:
         return {"is_predicted": row["prediction"] == row["target"], **row}
 
+    def _targets(
+        self, images: np.ndarray, ids: np.ndarray, labels: np.ndarray | None
+    ) -> np.ndarray | None:
+        if self.settings["target"] is not None:
+            return self.model.check_targets("`target`", self.settings["target"], images.shape)
+        if labels is not None:
+            return self.head.target_of(labels)
+        if self.method.is_built_in:
+            return None  # it takes the predictions from a pass that it makes anyway
+        return self.head.top(np.asarray(self.model(images, key=self.settings["seed"], ids=ids)))
+
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        noise: Any = {"key": self.options["key"], "ids": [item.id for item in inputs]}
-        labels, targets = self.labels(inputs), self.settings["target"]
-        if targets is None and labels is not None:
-            targets = self.head.target_of(labels)
-        found: Any = jax.device_get(
-            self.function(self.model, images, targets, progress=progress, **self.options | noise)
+        key, ids, labels = self.settings["seed"], ids_of(inputs), self.labels(inputs)
+        targets = self._targets(images, ids, labels)
+        returned = self.method.call(
+            self.model, images, targets, key=key, ids=ids, progress=progress, **self.options
         )
-        # Grad-CAM claims nothing of its perturbed image, and judging that would double its time.
-        after = None
-        if self.function is not grad_cam.grad_cam or self.settings["scores"]:
-            after = self.head.value(np.asarray(self.model(found.perturbed, **noise)), found.targets)
-        scores = {}
+        result = self.method.check_result(returned, Explanation, len(images))
+        result = replace(result, images=images)
+        masked_values, scores = None, {}
+        # For a quick method, one more pass would double the time.
+        if self.settings["scores"] or not self.method.is_quick:
+            logits = np.asarray(self.model(result.perturbed, key=key, ids=ids))
+            masked_values = self.head.value(logits, result.targets)
         if self.settings["scores"]:
             boxes = self.boxes.fitted(inputs) if self.boxes else None
-            scored = score_maps(self.model, images, found, boxes=boxes, **noise)
+            scored = score_maps(self.model, images, result, boxes=boxes, key=key, ids=ids)
             scores = {name: np.asarray(getattr(scored, name)) for name in SCORES}
-        return lambda row: self._outcome(*take_rows((images, labels, found, after, scores), row))
+        return lambda row: self._outcome(*take_rows((result, labels, masked_values, scores), row))
 
     def _outcome(
-        self, image: np.ndarray, label: Any, found: Any, after: Any, scores: Row
+        self, result: Explanation, label: np.ndarray | None, masked_value: PyTree, scores: Row
     ) -> Outcome:
-        losses = found.history.get("loss", ())
+        image, losses = np.asarray(result.images), np.ravel(result.history.get("loss", ()))
         row = {
-            **self.named("prediction", found.predictions),
-            "target": found.targets,
-            "target_name": class_name(found.targets, self.model.class_names),
-            self.value: found.probability,
-            self.masked_value: after,
-            "mean_saliency": found.saliency.mean(),
+            **self.named("prediction", result.predictions),
+            "target": result.targets,
+            "target_name": class_name(int(result.targets), self.model.class_names),
+            self.value: result.probability,
+            self.masked_value: masked_value,
+            "mean_saliency": result.saliency.mean(),
             "last_loss": losses[-1] if len(losses) else None,
             **{name: value for name, value in scores.items() if not np.isnan(value)},
-            **self.truth(label, found.predictions),
-            "is_predicted": self.head.includes(found.predictions, found.targets),
-            "note": note_on(found.empty) or None,
+            **self.truth(label, result.predictions),
+            "is_predicted": self.head.includes(result.predictions, result.targets),
+            "note": result.notes[0] or None,
         }
-        arrays = {"mask": found.mask, "saliency": found.saliency}
-        copies = {"image": image, "perturbed": found.perturbed}
-        arrays |= {f"history_{k}": terms for k, terms in found.history.items()}
+        arrays = {"mask": result.mask, "saliency": result.saliency}
+        arrays |= {f"history_{name}": terms for name, terms in result.history.items()}
+        if result.attribution is not None:
+            arrays["attribution"] = result.attribution
+        copies = {"image": image, "perturbed": result.perturbed}
         small = pictures.small(image)
-        preview = small, pictures.overlay(small, pictures.small(found.saliency))
-        return Outcome(row, preview, lambda: self._figures(image, found, after), arrays, copies)
-
-    def _target_text(self, target: Any, value: Any) -> str:
-        return self.head.caption(target, value, self.model.class_names)
-
-    def _figures(self, image: np.ndarray, found: Any, after: Any) -> Mapping[str, Image.Image]:
-        overlay, overlay_title = pictures.overlay(image, found.saliency), "Overlay\nyellow matters"
-        masked = "" if after is None else self._target_text(found.targets, after)
-        panels = {
-            f"Original\n{self._target_text(found.targets, found.probability)}": image,
-            "Mask\nempty" if found.empty else "Mask\nwhite matters": found.saliency,
-            overlay_title: overlay,
-            f"Perturbed\n{masked}": found.perturbed,
-        }
-        drawn = {"figure": pictures.side_by_side(panels, [overlay_title])}
-        if len(found.history.get("loss", ())):
-            from jaxperturb.viz.plots import loss_plot
-
-            drawn["loss"] = loss_plot(found.history)
-        plain = {
-            "mask": found.saliency,
-            "heatmap": pictures.heat_map(found.saliency),
-            "overlay": overlay,
-            "perturbed": found.perturbed,
-        }
-        return drawn | {name: to_picture(pixels) for name, pixels in plain.items()}
+        preview = small, pictures.overlay(small, pictures.small(result.saliency))
+        return Outcome(row, preview, partial(_figures, result, masked_value), arrays, copies)
 
     def verdict(self, row: Row) -> str:
+        empty, not_predicted, predicted = self.verdicts
         if row["note"]:
-            return self.verdicts[0]
-        return self.verdicts[2 if row["is_predicted"] else 1]
+            return empty
+        return predicted if row["is_predicted"] else not_predicted
 
     def caption(self, row: Row) -> str:
-        target = self._target_text(row["target"], row[self.value])
-        return (
-            target
-            if row["is_predicted"]
-            else f"{target}; predicted {self.words(row['prediction'])}"
-        )
+        target = self.head.caption(row["target"], row[self.value], self.model.class_names)
+        if row["is_predicted"]:
+            return target
+        return f"{target}; predicted {self.words(row['prediction'])}"
 
     def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
-        values: dict[str, list[float]] = {name: [] for name in self.scores}
+        columns: dict[str, list[float]] = {name: [] for name in self.scores}
         correct, notes = [], Counter[str]()
         for row in rows:
             correct.append(row["correct"])
-            notes.update([row["note"]] if row["note"] else [])
-            for name in (name for name in self.scores if row[name] is not None):
-                values[name].append(row[name])
-        values = {name: own for name, own in values.items() if own}
-        lines = [
-            *accuracy_lines(correct),
-            *(f"On {n:,} image(s): {note}" for note, n in notes.items()),
-        ]
+            if row["note"]:
+                notes[row["note"]] += 1
+            for name, values in columns.items():
+                if row[name] is not None:
+                    values.append(row[name])
+        columns = {name: values for name, values in columns.items() if values}
+        lines = accuracy_lines(correct)
+        lines += [f"On {count:,} image(s): {note}" for note, count in notes.items()]
         if self.boxes and self.boxes.unnamed:
             unnamed = self.boxes.unnamed
             lines.append(f"The boxes do not name {len(unnamed):,} image(s): {some(unnamed)}.")
-        shown = [name for name in values if name not in ("mean_saliency", "last_loss")]
-        table = [[name, mean_cell(values[name]), self.scores[name]] for name in shown]
+        shown = [name for name in columns if name not in ("mean_saliency", "last_loss")]
+        table = [[name, mean_cell(columns[name]), self.scores[name]] for name in shown]
         numbers = {
-            "means": {name: fmean(own) for name, own in values.items()},
-            "counts": {name: len(own) for name, own in values.items()},
+            "means": {name: fmean(values) for name, values in columns.items()},
+            "counts": {name: len(values) for name, values in columns.items()},
             "empty_maps": notes.total(),
         }
         return Summary(lines, numbers, (), [["score", "mean ± 95% interval", "meaning"], *table])
+
+
+def _figures(result: Explanation, masked_value: float | None) -> Mapping[str, Image.Image]:
+    """One image's large pictures."""
+    drawn = {"figure": pictures.side_by_side(panels.explanation_panels(result, masked_value))}
+    if len(result.history.get("loss", ())):
+        from jaxperturb.viz.plots import render  # Matplotlib takes half a second to import
+
+        drawn["loss"] = render(result.plot_history())
+    plain = {
+        "mask": result.saliency,
+        "heatmap": pictures.heat_map(result.saliency),
+        "overlay": pictures.overlay(np.asarray(result.images), result.saliency),
+        "perturbed": result.perturbed,
+    }
+    return drawn | {name: to_picture(np.asarray(pixels)) for name, pixels in plain.items()}

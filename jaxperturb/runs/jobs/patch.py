@@ -3,17 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from PIL import Image
 
 from jaxperturb.attack.patch import Patch, patch_sides, train_patch
-from jaxperturb.attack.patch_trial import try_patch
-from jaxperturb.io.images import fits_png, input_shape_of
+from jaxperturb.attack.patch_trial import PatchTrial, try_patch
+from jaxperturb.engine.declaration import Settings, declaration_of
+from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL, PATCH
 from jaxperturb.io.patches import load_patch, patch_picture, save_patch, training_images
@@ -22,18 +21,20 @@ from jaxperturb.runs.batches import read_batch
 from jaxperturb.runs.fingerprints import checksum, fingerprint
 from jaxperturb.runs.job import (
     BOX_COLUMNS,
+    QUICK_WAVES,
     Job,
     Outcome,
     Row,
     Summary,
     accuracy_lines,
+    all_settings,
+    ids_of,
     target_text,
-    with_defaults,
 )
-from jaxperturb.runs.jobs.defend import defence_changed
+from jaxperturb.runs.jobs.format_1_changes import defence_changed
 from jaxperturb.runtime.chunks import take_rows
-from jaxperturb.types import Progress
-from jaxperturb.viz import pictures
+from jaxperturb.types import Labels, Progress
+from jaxperturb.viz import panels, pictures
 from jaxperturb.viz.wording import rate
 
 # Training holds its images in memory, and the default steps draw only twice this many.
@@ -41,11 +42,12 @@ DEFAULT_MOST_TRAINING_IMAGES = 1024
 
 
 def training_inputs(inputs: Sequence[Input], count: int | None, seed: int) -> list[Input]:
+    """Draw the images that a universal patch is trained on."""
     count = count or min(len(inputs) // 2, DEFAULT_MOST_TRAINING_IMAGES)
     if not 0 < count < len(inputs):
         raise ValueError(
             f"A universal patch needs images to train on and others to try it on, and there are "
-            f"{len(inputs)}. Give more, a lower --train-images, or --corner for one patch an image."
+            f"{len(inputs)}. Give more, a lower `train_images`, or `corner` for one patch an image."
         )
     return [inputs[i] for i in np.random.default_rng(seed).permutation(len(inputs))[:count]]
 
@@ -53,8 +55,7 @@ def training_inputs(inputs: Sequence[Input], count: int | None, seed: int) -> li
 class PatchJob(Job):
     """Tries a patch on every image: the `saved` one, one trained on `examples`, or else its own.
 
-    Args:
-        placing, training: Keywords of `try_patch`, and the others of `train_patch`.
+    `settings` are those of `train_patch`. The ones that `try_patch` has too say how it is placed.
     """
 
     columns = (
@@ -79,58 +80,68 @@ class PatchJob(Job):
         self,
         model: Classifier,
         seed: int,
-        target: Any,
-        placing: Row,
-        training: Row,
+        target: Labels | None,
+        settings: Settings,
         saved: Path | None = None,
         examples: Sequence[Input] = (),
         is_defended: bool = False,
     ) -> None:
         super().__init__(model)
-        self.examples, self.placing = examples, {**placing, "key": seed}
         self.scores = {
             "target_probability": "Of the target, with the patch on. Higher is a stronger patch."
         }
-        self.patch = load_patch(saved, self._index_or_values(target)) if saved else None
-        # By their checksums, so that a later trial of the saved patch knows them too.
-        self.trained_on = training_images(saved) if saved else {checksum(item) for item in examples}
-        training = {} if saved else with_defaults(train_patch, **training)
-        if not saved:
-            training["size"] = patch_sides(training["size"], input_shape_of(model)[:2])
-            self.goal = self.check_labels("--target", target, 1)
-        self.train: Any = partial(train_patch, model, **training, **self.placing)
-        self.waves = 8 if saved or examples else 1
+        options = all_settings(declaration_of(train_patch), self.image_shape, settings)
+        placing = {name: options.pop(name) for name in declaration_of(try_patch).settings}
+        if saved and options.keys() & settings.keys():
+            raise ValueError("`patch` takes a finished patch, so no setting of training applies.")
+        self.goal = None if target is None else self.check_labels("`target`", target, 1)
+        self.patch: Patch | None = None
+        # The images are known by their checksums, so a later trial of the saved patch knows them.
+        if saved:
+            self.patch = load_patch(saved, None if self.goal is None else self.goal[0])
+            self.trained_on = training_images(saved)
+            options = {}
+        else:
+            self.trained_on = {checksum(item) for item in examples}
+            options["size"] = patch_sides(options["size"], self.image_shape[:2])
+        self.examples = examples
+        self.placing: Settings = placing | {"key": seed}
+        self.options = options | self.placing
+        self.waves = QUICK_WAVES if saved or examples else 1
         self.settings = {
             "command": "patch",
             "target": target,
-            "patch": self.patch and fingerprint(*jax.tree.leaves(self.patch)),
+            "patch": fingerprint(*jax.tree.leaves(self.patch)) if self.patch else None,
             "train_images": len(examples),
             "seed": seed,
-            **training,
+            **options,
             **placing,
             "defended": is_defended,
         }
 
-    def _index_or_values(self, target: Any) -> Any:
-        return None if target is None else self.check_labels("--target", target, 1)[0]
+    def _train(
+        self, images: np.ndarray, patches: int, ids: np.ndarray | None, progress: Progress
+    ) -> Patch:
+        """Train a batch of one universal patch, or of one patch for each image."""
+        assert self.goal is not None
+        goals = self.goal.repeat(patches, 0)
+        trained = train_patch(self.model, images, goals, ids=ids, progress=progress, **self.options)
+        return jax.device_get(trained)
 
-    @staticmethod
-    def _only(patches: Any, row: int = 0) -> Patch:
-        patches = jax.device_get(patches)
-        return Patch(patches.pixels[row], patches.mask, patches.target[row], {})
+    def _label_of(self, patch: Patch) -> np.ndarray:
+        return self.check_labels("target", np.asarray(patch.target)[None], 1)[0]
 
     def headline(self) -> str:
-        settings, against = self.settings, " against the defence" * self.settings["defended"]
+        settings = self.settings
+        against = " against the defence" if settings["defended"] else ""
         if self.patch and settings["patch"]:
-            target = self.head.cell(
-                self.check_labels("target", np.asarray(self.patch.target)[None], 1)[0]
-            )
-            return f"A saved patch for the target {self.words(target)}, tried{against}."
+            target = self.words(self.head.cell(self._label_of(self.patch)))
+            return f"A saved patch for the target {target}, tried{against}."
         where = f"on {len(self.examples):,} image(s)" if self.examples else "for each image"
-        patch = f"A {settings['shape']} patch of {' × '.join(map(str, settings['size']))} pixels"
+        size = " × ".join(map(str, settings["size"]))
         return (
-            f"{patch} for the target {target_text(settings['target'])}, "
-            f"trained {where}{against} in "
+            f"A {settings['shape']} patch of {size} pixels for the target "
+            f"{target_text(settings['target'])}, trained {where}{against} in "
             f"{settings['steps']} steps."
         )
 
@@ -146,9 +157,10 @@ class PatchJob(Job):
                 self.patch = load_patch(earlier / PATCH)
         if self.examples and not self.patch:
             # Files that cannot be read are reported with the others later.
-            if not len(images := read_batch(self.examples, self.model).images):
+            images = read_batch(self.examples, self.model).images
+            if not len(images):
                 raise ValueError("None of the images chosen for training could be read.")
-            self.patch = self._only(self.train(images, self.goal, progress=progress))
+            self.patch = self._train(images, 1, None, progress)[0]
 
     def start(self, folder: Path) -> None:
         if self.patch:
@@ -157,28 +169,28 @@ class PatchJob(Job):
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
-        ids = [item.id for item in inputs]
-        patch: Any = self.patch
-        if not patch:
-            goals = self.goal.repeat(len(images), 0)
-            patch = self.train(images, goals, ids=ids, progress=progress)
-        patch = jax.device_get(patch)
+        ids, labels = ids_of(inputs), self.labels(inputs)
+        patch = jax.device_get(self.patch or self._train(images, len(images), ids, progress))
         trial = jax.device_get(try_patch(self.model, images, patch, ids=ids, **self.placing))
-        before = np.asarray(self.model(images, key=self.placing["key"], ids=ids))
-        labels = self.labels(inputs)
+        logits = np.asarray(self.model(images, key=self.placing["key"], ids=ids))
 
         def outcome(row: int) -> Outcome:
-            own = patch if self.patch else self._only(patch, row)
-            return self._outcome(inputs[row], own, *take_rows((images, labels, before, trial), row))
+            single = patch[row] if patch.is_batch else patch
+            return self._outcome(inputs[row], single, *take_rows((labels, logits, trial), row))
 
         return outcome
 
     def _outcome(
-        self, item: Input, patch: Any, image: np.ndarray, label: Any, logits: Any, trial: Any
+        self,
+        item: Input,
+        patch: Patch,
+        label: np.ndarray | None,
+        logits: np.ndarray,
+        trial: PatchTrial,
     ) -> Outcome:
-        saved = f"{ADVERSARIAL}/{item.name}.{'png' if fits_png(trial.patched[None])[0] else 'npy'}"
-        before = self.head.predict(logits)
-        target = self.check_labels("target", patch.target[None], 1)[0]
+        (is_png,) = fits_png(np.asarray(trial.patched)[None])
+        saved = f"{ADVERSARIAL}/{item.name}.{'png' if is_png else 'npy'}"
+        before, target = self.head.predict(logits), self._label_of(patch)
         row = {
             **self.named("prediction", before),
             "target": self.head.cell(target),
@@ -193,25 +205,21 @@ class PatchJob(Job):
         }
 
         def figures() -> Mapping[str, Image.Image]:
-            panels = {
-                f"Original\n{self.describe(logits)}": image,
-                f"Patched\n{self.describe(trial.logits)}": trial.patched,
-            }
-            drawn = {"figure": pictures.side_by_side(panels)}
+            drawn = {"figure": pictures.side_by_side(panels.trial_panels(trial, logits))}
             return drawn if self.patch else drawn | {"patch": patch_picture(patch)}
 
-        preview = pictures.small(image), pictures.small(trial.patched)
+        preview = pictures.small(np.asarray(trial.images)), pictures.small(trial.patched)
         return Outcome(row, preview, figures, files={saved: trial.patched})
 
     def verdict(self, row: Row) -> str:
+        failed, not_needed, succeeded = self.verdicts
         if row["already"]:
-            return self.verdicts[1]
-        return self.verdicts[2 if row["success"] else 0]
+            return not_needed
+        return succeeded if row["success"] else failed
 
     def caption(self, row: Row) -> str:
-        probability = (
-            row["target_probability"] if row["patched_prediction"] == row["target"] else None
-        )
+        has_target = row["patched_prediction"] == row["target"]
+        probability = row["target_probability"] if has_target else None
         after = self.words(row["patched_prediction"], probability)
         return f"{self.words(row['prediction'])} → {after}"
 

@@ -1,33 +1,40 @@
 """`optimize`: a method of your own, from a few functions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import field, replace
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxperturb.engine.loop import Optimized, run
-from jaxperturb.engine.method import Method, Task, Terms
+from jaxperturb.engine.loop import FixedStepMethod, Optimized
+from jaxperturb.engine.method import Terms
+from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.pytrees import pytree, static
-from jaxperturb.types import Progress
+from jaxperturb.pytrees import pytree
+from jaxperturb.types import Classes, Ids, Images, Key, Progress, PyTree
 
-Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+Optimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[PyTree], optax.GradientTransformation]
+)
+# A number, or a number and named terms for the history.
+Loss: TypeAlias = Array | tuple[Array, Terms]
 
 
 class _Functions(NamedTuple):
-    init: Callable
-    perturb: Callable
-    loss: Callable
-    project: Callable | None
+    init: Callable[[Task, Array], PyTree]
+    perturb: Callable[[PyTree, Task, PyTree], Array]
+    loss: Callable[[Array, Task], Loss]
+    project: Callable[[PyTree, Task], PyTree] | None
     optimizer: Optimizer
-    penalty: Callable | None
-    draw: Callable | None
+    penalty: Callable[[PyTree, Task], Loss] | None
+    draw: Callable[[Task, Array], PyTree] | None
 
 
-def _scalar_and_terms(name: str, result: Any) -> tuple[Array, Terms]:
+def _scalar_and_terms(name: str, result: Loss) -> tuple[Array, Terms]:
     value, terms = result if isinstance(result, tuple) else (result, {})
     for label, term in {name: value, **terms}.items():
         if jnp.shape(term):
@@ -36,59 +43,63 @@ def _scalar_and_terms(name: str, result: Any) -> tuple[Array, Terms]:
 
 
 @pytree
-class _FromFunctions(Method):
-    settings: Any
-    functions: _Functions = static(default=None)
+class _FromFunctions(FixedStepMethod):
+    """A method whose parts are the user's functions."""
+
+    settings: PyTree
+    functions: _Functions = field(metadata={"static": True})
 
     def _with_settings(self, task: Task) -> Task:
         return replace(task, settings=self.settings)
 
-    def start(self, task: Task, key: Array) -> Any:
+    def start(self, task: Task, key: Array) -> PyTree:
         return self.functions.init(self._with_settings(task), key)
 
-    def sample(self, task: Task, key: Array) -> Any:
-        return self.functions.draw and self.functions.draw(self._with_settings(task), key)
+    def sample(self, task: Task, key: Array) -> PyTree:
+        draw = self.functions.draw
+        return draw(self._with_settings(task), key) if draw else None
 
-    def perturb(self, params: Any, task: Task, noise: Any) -> Array:
+    def perturb(self, params: PyTree, task: Task, noise: PyTree) -> Array:
         return self.functions.perturb(params, self._with_settings(task), noise)
 
-    def loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
+    def sample_loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
         return _scalar_and_terms("loss", self.functions.loss(logits, self._with_settings(task)))
 
-    def penalty(self, params: Any, task: Task) -> tuple[Array, Terms]:
-        if self.functions.penalty is None:
+    def penalty(self, params: PyTree, task: Task) -> tuple[Array, Terms]:
+        penalty = self.functions.penalty
+        if penalty is None:
             return super().penalty(params, task)
-        return _scalar_and_terms(
-            "penalty", self.functions.penalty(params, self._with_settings(task))
-        )
+        return _scalar_and_terms("penalty", penalty(params, self._with_settings(task)))
 
-    def project(self, params: Any, task: Task) -> Any:
+    def project(self, params: PyTree, task: Task) -> PyTree:
         project = self.functions.project
         return project(params, self._with_settings(task)) if project else params
 
     def optimizer(self) -> optax.GradientTransformation:
-        given = self.functions.optimizer
-        return given if isinstance(given, optax.GradientTransformation) else given(self.settings)
+        optimizer = self.functions.optimizer
+        if isinstance(optimizer, optax.GradientTransformation):
+            return optimizer
+        return optimizer(self.settings)
 
 
 def optimize(
     model: Classifier,
-    images: Any,
-    init: Callable[[Task, Array], Any],
-    perturb: Callable[[Any, Task, Any], Array],
-    loss: Callable[[Array, Task], Any],
-    project: Callable[[Any, Task], Any] | None,
+    images: Images,
+    init: Callable[[Task, Array], PyTree],
+    perturb: Callable[[PyTree, Task, PyTree], Array],
+    loss: Callable[[Array, Task], Loss],
+    project: Callable[[PyTree, Task], PyTree] | None,
     optimizer: Optimizer,
     *,
     steps: int,
-    targets: Any = None,
-    penalty: Callable[[Any, Task], Any] | None = None,
-    draw: Callable[[Task, Array], Any] | None = None,
+    targets: Classes | None = None,
+    penalty: Callable[[PyTree, Task], Loss] | None = None,
+    draw: Callable[[Task, Array], PyTree] | None = None,
     samples: int = 1,
-    settings: Any = None,
-    data: Any = None,
-    key: Array | int = 0,
-    ids: Any = None,
+    settings: PyTree = None,
+    data: PyTree = None,
+    key: Key = 0,
+    ids: Ids | None = None,
     progress: Progress | None = None,
     chunk_size: int | None = None,
 ) -> Optimized:
@@ -117,11 +128,28 @@ def optimize(
         ids: A number below 2**32 for each image. By default its position.
         progress: Called in the caller's thread with the steps done and to do, over all images.
         chunk_size: The images that run together. By default chosen for the model and the device.
+
+    Returns:
+        The final parameters of each image, and the history of its loss.
+
+    Example:
+        >>> import numpy as np, optax, jax.numpy as jnp, jaxperturb as jp
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> jp.optimize(
+        ...     model,
+        ...     np.ones((2, 8, 8, 3)),
+        ...     init=lambda task, key: jnp.zeros((1, 1, 3)),
+        ...     perturb=lambda cast, task, noise: task.image + cast,
+        ...     loss=lambda logits, task: logits[task.target],
+        ...     project=None,
+        ...     optimizer=optax.sgd(0.01),
+        ...     steps=3,
+        ... )
+        Optimized(2 images: mean loss from 8 to 6.72 in 3 steps)
     """
     functions = _Functions(init, perturb, loss, project, optimizer, penalty, draw)
-    return run(
+    return _FromFunctions(settings, functions).run(
         model,
-        _FromFunctions(settings, functions),
         images,
         targets,
         steps=steps,

@@ -1,16 +1,11 @@
-"""Decoding an image file as a viewer shows it: upright, on white, and in RGB or grey."""
+"""Decoding a Pillow image as a viewer shows it: upright, on white, and in RGB or grey."""
 
 import io
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from jaxperturb.io.files import PathLike
-
-# Pillow knows more formats, but it reads EPS by running the file in Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 # The values of black and white in files of more than 8 bits. None is the format's whole range.
 PixelRange = tuple[float, float] | None
 
@@ -20,19 +15,6 @@ _WHITE_IN_16_BITS = 2**16 - 1
 # The value of TIFF's PhotometricInterpretation for inverted grey.
 _WHITE_IS_ZERO = 0
 _GIVE_RANGE = "Give the values of black and white, as in `pixel_range=(0, 4095)`."
-
-
-def is_npy(path: PathLike) -> bool:
-    return Path(path).suffix.lower() == ".npy"
-
-
-def is_other_file(path: PathLike) -> bool:
-    """Whether a file's first bytes show that it is not an image."""
-    try:
-        Image.open(path, formats=FORMATS).close()
-    except Exception as error:  # any other fault is reported when the image is read
-        return isinstance(error, UnidentifiedImageError)
-    return False
 
 
 def _to_unit_range(values: np.ndarray, white: float, pixel_range: PixelRange) -> np.ndarray:
@@ -94,17 +76,23 @@ def _decode_16_bit_colour(path: str, pixel_range: PixelRange) -> Image.Image:
     return Image.fromarray(np.uint8(np.rint(255 * levels)))
 
 
-def decode(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
+def decode(
+    image: Image.Image, pixel_range: PixelRange = None, *, may_change: bool = True
+) -> Image.Image:
     """Return an open file's first frame, upright and on white.
 
     The result has Pillow's mode RGB, or F (floats from 0 to 255) for grey of more than 8 bits.
+    With `may_change` the image is turned in place, which saves a copy.
     """
     tiff_tags = dict(getattr(image, "tag_v2", {}))
     if _is_16_bit_colour(image):
         needs_lower_bits = pixel_range or np.asarray(image).max() < 256 * _NEARLY_BLACK
         if needs_lower_bits:
             return _decode_16_bit_colour(image.filename, pixel_range)  # type: ignore[attr-defined]
-    ImageOps.exif_transpose(image, in_place=True)
+    if may_change:
+        ImageOps.exif_transpose(image, in_place=True)
+    else:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         return _decode_high_depth_grey(image, tiff_tags, pixel_range)
     # CMYK values mean little without their profile. RGB profiles are ignored, as in training.
