@@ -4,92 +4,134 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from jax import Array
 from torch import Tensor, nn
 
 from jaxperturb import Classifier
 from jaxperturb.model.classifier import LONG_JOB
-from jaxperturb.runtime.chunks import choose_chunk_size
-from jaxperturb.runtime.compilation import compile_for
+from jaxperturb.ops.noise import sample_keys
+from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.devices import device_of
-from jaxperturb.runtime.threads import map_in_order
 from torch_bridge.tensors import to_jax, to_tensor
 
 
-def _apply(model: Classifier, key: Array, x: Array) -> Array:
-    return model.apply(x.transpose(0, 2, 3, 1), jax.random.split(key, len(x)))
+def to_torch(model: Classifier) -> nn.Module:
+    """Wrap a Classifier as a PyTorch module, for tools such as Foolbox and Captum.
 
+    The module has first derivatives with respect to its input, and no parameters. Tensors on a GPU
+    stay there, and cross through DLPack. A stochastic model takes its seed from PyTorch's random
+    generator, and its backward pass sees the same noise as its forward pass.
 
-_forward = jax.jit(_apply)
+    Args:
+        model: Any Classifier. Its normalisation stays inside.
 
+    Returns:
+        A module in eval mode that maps (N, C, H, W) pixels in [0, 1] to (N, classes) logits.
 
-@jax.jit
-def _backward(model: Classifier, key: Array, x: Array, direction: Array) -> Array:
-    """Repeats the forward pass, so that memory depends on the chunk and not on the batch."""
-    return jax.vjp(lambda x: _apply(model, key, x), x)[1](direction)[0]
-
-
-def _in_chunks(function: Callable, model: Classifier, seed: int, *tensors: Tensor) -> Tensor:
-    x = tensors[0]
-    capacity = model.capacity((*x.shape[2:], x.shape[1]))
-    frozen, size = model.frozen(long_job=len(x) >= LONG_JOB), choose_chunk_size(len(x), capacity)
-
-    def arguments(start: int) -> tuple:
-        rows = torch.arange(start, start + size, device=x.device).clamp(max=len(x) - 1)
-        arrays = [to_jax(tensor.detach()[rows].float()) for tensor in tensors]
-        key = jax.random.fold_in(jax.random.key(seed), start)
-        return frozen, *jax.device_put((key, *arrays), device_of(frozen))
-
-    program = compile_for(function, *arguments(0))
-    chunks = map(arguments, range(0, len(x), size))
-    results = map_in_order(lambda a: program(*a).block_until_ready(), chunks, capacity.lanes)
-    return torch.cat([to_tensor(result) for result in results])[: len(x)].to(x.device, x.dtype)
-
-
-class _Call(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, model: Classifier, seed: int) -> Tensor:
-        context.save_for_backward(x)
-        context.model, context.seed = model, seed
-        return _in_chunks(_forward, model, seed, x)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, direction: Tensor) -> tuple[Tensor, None, None]:
-        (x,) = context.saved_tensors
-        return _in_chunks(_backward, context.model, context.seed, x, direction), None, None
+    Example:
+        >>> import jaxperturb as jp
+        >>> import torch
+        >>> import torch_bridge as tb
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+        >>> x = torch.ones(1, 3, 8, 8, requires_grad=True)
+        >>> logits = tb.to_torch(model)(x)
+        >>> logits[0, 1].backward()
+        >>> logits.tolist(), x.grad[0, :, 0, 0].tolist()
+        ([[8.0, 8.0, 8.0]], [0.0, 0.125, 0.0])
+    """
+    if not isinstance(model, Classifier):
+        raise TypeError(f"to_torch takes a jaxperturb.Classifier, not {type(model).__name__}.")
+    return JaxModule(model).eval()
 
 
 class JaxModule(nn.Module):
-    """Maps (N, C, H, W) pixels to logits. It has first derivatives with respect to its input."""
+    """The module that `to_torch` returns."""
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        wanted = self.model.input_shape
-        if (
-            x.ndim != 4
-            or not x.is_floating_point()
-            or (wanted and (*x.shape[2:], x.shape[1]) != wanted)
-        ):
-            shape = f"(N, {wanted[2]}, {wanted[0]}, {wanted[1]})" if wanted else "(N, C, H, W)"
-            raise ValueError(f"The module takes {shape} floats, not {x.dtype} {tuple(x.shape)}.")
-        if not len(x):  # attacks ask this once every image is broken
-            classes = self.model.class_count((*x.shape[2:], x.shape[1]))
-            return x.sum((1, 2, 3))[:, None].expand(0, classes)
+        _check_input(x, self.model.input_shape)
+        if len(x) == 0:  # An attack passes no images once it has succeeded on all of them.
+            class_count = self.model.class_count(_image_shape(x))
+            return x.sum((1, 2, 3))[:, None].expand(0, class_count)
         seed = int(torch.randint(2**31, ())) if self.model.stochastic else 0
-        return _Call.apply(x, self.model, seed)
+        return _JaxFunction.apply(x, self.model, seed)
 
 
-def to_torch(model: Classifier) -> nn.Module:
-    """`model` as an `nn.Module` on (N, C, H, W) pixels in [0, 1], with input gradients.
+def _image_shape(x: Tensor) -> tuple[int, int, int]:
+    _, channels, height, width = x.shape
+    return height, width, channels
 
-    Tensors cross through DLPack, and the normalisation stays inside. A stochastic model draws
-    from PyTorch's random generator.
-    """
-    if not isinstance(model, Classifier):
-        raise TypeError(f"to_torch takes a jaxperturb.Classifier, not {type(model).__name__}.")
-    return JaxModule(model).eval()
+
+def _check_input(x: Tensor, input_shape: tuple[int, ...] | None) -> None:
+    is_float_batch = x.ndim == 4 and x.is_floating_point()
+    if is_float_batch and input_shape in (None, _image_shape(x)):
+        return
+    height, width, channels = input_shape or ("H", "W", "C")
+    raise ValueError(
+        f"The module takes (N, {channels}, {height}, {width}) floats, not {x.dtype} "
+        f"{tuple(x.shape)}."
+    )
+
+
+class _JaxFunction(torch.autograd.Function):
+    """Connects the model's forward and backward pass in JAX to PyTorch's autograd."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, model: Classifier, seed: int) -> Tensor:
+        context.save_for_backward(x)
+        context.model = model
+        context.seed = seed
+        return _run(_forward, model, seed, x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, logit_gradients: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = context.saved_tensors
+        return _run(_backward, context.model, context.seed, x, logit_gradients), None, None
+
+
+def _logits(model: Classifier, key: Array, ids: Array, x: Array) -> Array:
+    # An image's noise follows from its place in the batch, and so is the same in both passes.
+    return model.apply(x.transpose(0, 2, 3, 1), sample_keys(key, ids))
+
+
+@jax.jit
+def _forward(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
+    return _logits(*shared, *chunk)
+
+
+@jax.jit
+def _backward(shared: tuple[Classifier, Array], chunk: tuple[Array, Array, Array]) -> Array:
+    """This repeats the forward pass, so that only one chunk's activations are held at a time."""
+    ids, x, logit_gradients = chunk
+    _, pull_back = jax.vjp(lambda x: _logits(*shared, ids, x), x)
+    return pull_back(logit_gradients)[0]
+
+
+def _crosses_by_dlpack(x: Tensor) -> bool:
+    """Host tensors go through NumPy instead, where a new batch size needs no compilation."""
+    return x.is_cuda
+
+
+def _run(
+    function: Callable[..., Array], model: Classifier, seed: int, x: Tensor, *others: Tensor
+) -> Tensor:
+    """Run `_forward` or `_backward` in chunks. The result has the type and device of `x`."""
+    frozen = model.frozen(long_job=len(x) >= LONG_JOB)
+    device = device_of(frozen)
+    shared = frozen, jax.device_put(jax.random.key(seed), device)
+    capacity = model.capacity(_image_shape(x))
+    ids = np.arange(len(x), dtype=np.uint32)
+    tensors = [tensor.detach().float() for tensor in (x, *others)]
+    if _crosses_by_dlpack(x):
+        arrays = jax.device_put((ids, *map(to_jax, tensors)), device)
+        result = to_tensor(map_chunks(function, shared, arrays, capacity, on_device=True))
+    else:
+        arrays = (ids, *(tensor.numpy(force=True) for tensor in tensors))
+        result = torch.from_numpy(map_chunks(function, shared, arrays, capacity))
+    return result.to(x.device, x.dtype)
