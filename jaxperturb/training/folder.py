@@ -12,6 +12,7 @@ from jaxperturb.io.files import remove_leftovers, replacing
 from jaxperturb.io.layout import BEST, CURVE_PLOT, CURVE_TABLE, LAST, is_run_folder
 from jaxperturb.runs.replacement import Replacement
 from jaxperturb.training.result import Figures, Training
+from jaxperturb.viz.plots import render
 
 LOG = "log.txt"
 _PARAMS = "params.txt"
@@ -136,8 +137,6 @@ class TrainFolder:
 
     def write_plot(self, training: Training) -> None:
         """Write the learning curves."""
-        from jaxperturb.viz.plots import render  # Matplotlib takes half a second to import
-
         with replacing(self.path / _PLOT) as temporary:
             render(training.plot()).save(temporary)
 

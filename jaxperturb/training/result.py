@@ -81,7 +81,18 @@ class Training:
         return self.network.classifier(self.weights)
 
     def plot(self) -> "Figure":
-        """Draw the learning curves, as in the `training.png` of `jaxperturb train`."""
+        """Draw the learning curves, as in the `training.png` of `jaxperturb train`.
+
+        Returns:
+            A Matplotlib figure, with the loss and the accuracy over the epochs, on the training
+            and the validation images. It shows itself in a notebook, and `savefig` saves it.
+
+        Example:
+            >>> import jaxperturb as jp
+            >>> training = jp.Training.start(jp.GaborNetwork("lenet", (28, 28, 1), 10))
+            >>> [axes.get_ylabel() for axes in training.plot().axes]
+            ['cross-entropy', 'accuracy, percent']
+        """
         from jaxperturb.viz.plots import line_plots  # Matplotlib takes half a second to import
 
         columns = np.reshape(self.log, (-1, len(Figures._fields))).T

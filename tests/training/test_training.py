@@ -74,6 +74,8 @@ def test_a_training_shows_its_last_epoch_and_plots_its_log():
     log = Figures(0.1, 2.0, 1.5, 40.0, 50.0), Figures(0.1, 1.0, 0.75, 70.0, 80.0)
     training = replace(start, epochs=5, log=log)
     assert repr(training) == "Training(lenet, 5 epochs, train loss 1, valid accuracy 80.00%)"
+    curves = [line.get_xydata().tolist() for axes in training.plot().axes for line in axes.lines]
+    assert curves == [[[4, a], [5, b]] for a, b in [(2, 1), (1.5, 0.75), (40, 70), (50, 80)]]
 
 
 def test_augmentation_is_every_shift_over_zeros_and_its_mirror():
