@@ -14,8 +14,9 @@ import numpy as np
 
 from jaxperturb.attack.curve import Robustness
 from jaxperturb.checks import check_count, check_ids, check_per_image, without_tensors
-from jaxperturb.engine.declaration import Declaration, Settings, declaration_of
+from jaxperturb.engine.declaration import Declaration, declaration_of
 from jaxperturb.engine.result import Drawable, Result
+from jaxperturb.engine.settings import Settings
 from jaxperturb.explain.scores import SCORES, Scores
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import pixels_for

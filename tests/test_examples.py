@@ -17,8 +17,11 @@ EXPECTED = {
     "new_method": lambda before, after: after < before / 10,
 }
 
+# The other examples define methods or make files. Other tests run those.
+SCRIPTS = [EXAMPLES / f"{name}.py" for name in EXPECTED]
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
 def test_an_example_does_what_it_says(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [path.name, str(sample_photograph())])

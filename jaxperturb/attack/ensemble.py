@@ -14,7 +14,8 @@ from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.norms import NORMS
 from jaxperturb.attack.result import Attack, succeeds
 from jaxperturb.checks import check_choice
-from jaxperturb.engine.declaration import Declaration, Settings, declaration_of
+from jaxperturb.engine.declaration import Declaration, declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import pixels_for
 from jaxperturb.runtime.chunks import part_of

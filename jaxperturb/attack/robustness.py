@@ -14,8 +14,8 @@ from jaxperturb.attack.masking import noise_flips
 from jaxperturb.attack.norms import NORMS, NormName
 from jaxperturb.attack.search import check_eps, check_samples
 from jaxperturb.checks import check_choice, check_ids, check_key
-from jaxperturb.engine.declaration import Settings
 from jaxperturb.engine.result import origin
+from jaxperturb.engine.settings import Settings
 from jaxperturb.engine.task import make_tasks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import pixels_for

@@ -16,13 +16,11 @@ from jaxperturb import registry
 from jaxperturb.checks import check_choice, check_per_image, to_numpy
 from jaxperturb.engine.result import Result
 from jaxperturb.engine.search import SearchMethod
-from jaxperturb.engine.settings import CALL_OPTIONS, Setting, settings_of, signature_of
+from jaxperturb.engine.settings import CALL_OPTIONS, Setting, Settings, settings_of, signature_of
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import check_model, pixels_for
 from jaxperturb.types import Labels
 
-# Values by the names of a method's keywords. Each method has its own, of its own types.
-Settings: TypeAlias = dict[str, Any]
 # For each preset's name, the settings in which it differs from the signature's defaults.
 Presets: TypeAlias = Mapping[str, Settings]
 DEFAULT_PRESET = "default"

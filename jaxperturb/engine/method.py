@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxperturb.checks import check_image_shape, check_per_image, without_tensors
+from jaxperturb.engine.settings import Settings
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
@@ -225,7 +225,7 @@ class Method:
     # Settings.
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
+    def from_arguments(cls, arguments: Settings) -> tuple[Self, Settings]:
         """Build the method from those of a function's arguments that are its fields.
 
         Also return the others, but not "preset", which `declare` has applied already.
@@ -236,7 +236,7 @@ class Method:
         return method, {name: value for name, value in arguments.items() if name not in names}
 
     @classmethod
-    def defaults(cls) -> dict[str, object]:
+    def defaults(cls) -> Settings:
         """The default of each field."""
         return dict(vars(cls()))
 

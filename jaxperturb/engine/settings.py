@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 from types import NoneType, UnionType
-from typing import Annotated, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
@@ -20,6 +20,8 @@ CALL_OPTIONS = ("key", "ids", "progress")
 # The model, the images, and their targets or labels.
 _LEADING_ARGUMENTS = 3
 
+# Values by the names of a method's keywords. Each method has its own, of its own types.
+Settings: TypeAlias = dict[str, Any]
 Marker = TypeVar("Marker")
 
 

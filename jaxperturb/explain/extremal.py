@@ -14,10 +14,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxperturb.checks import check_count, check_ids, check_key, check_number
-from jaxperturb.engine.declaration import Presets, Settings, declare
+from jaxperturb.engine.declaration import Presets, declare
 from jaxperturb.engine.loop import FixedStepMethod
 from jaxperturb.engine.method import State, Terms
-from jaxperturb.engine.settings import PerImage, Range, Samples, Steps
+from jaxperturb.engine.settings import PerImage, Range, Samples, Settings, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.explain.explanation import Drawn, Empty, Explanation, make_explanation
 from jaxperturb.explain.mask_method import PUBLISHED_SIDE, Game, Sigma, is_small

@@ -11,9 +11,9 @@ import optax
 from jax import Array
 
 from jaxperturb import losses
-from jaxperturb.engine.declaration import Presets, Settings, declare
+from jaxperturb.engine.declaration import Presets, declare
 from jaxperturb.engine.method import Terms
-from jaxperturb.engine.settings import PerImage, Range, Samples, Steps
+from jaxperturb.engine.settings import PerImage, Range, Samples, Settings, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.explain.explanation import Drawn, Explanation
 from jaxperturb.explain.mask_method import (

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
-from jaxperturb.engine.declaration import Declaration, Settings
+from jaxperturb.engine.declaration import Declaration
+from jaxperturb.engine.settings import Settings
 from jaxperturb.io.inputs import Input
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.fitting import input_shape_of

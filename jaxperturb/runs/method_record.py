@@ -8,7 +8,8 @@ from types import CodeType
 import jax
 import numpy as np
 
-from jaxperturb.engine.declaration import Declaration, Settings, declaration_of
+from jaxperturb.engine.declaration import Declaration, declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.runs.fingerprints import fingerprint
 
 # `settings.json` has entries of its own with these names, which a method's settings might share.

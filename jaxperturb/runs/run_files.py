@@ -11,7 +11,8 @@ import jax
 from jaxperturb.attack.result import Attack
 from jaxperturb.attack.robustness import robustness
 from jaxperturb.defend.removal import Defence
-from jaxperturb.engine.declaration import Settings, declaration_of
+from jaxperturb.engine.declaration import declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.io.files import PathLike
 from jaxperturb.io.inputs import Input

@@ -92,7 +92,7 @@ def test_boxes_follow_the_resize_and_the_crop(model, tmp_path, fit, turned):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"maps": np.zeros((5, 20, 24, 3))}, "Sum a layer"),
+        ({"maps": np.zeros((5, 16, 5, 6))}, "Sum a layer"),
         ({"maps": np.full((5, 2, 2), np.nan)}, "NaN"),
         ({"boxes": [[[0, 0, 1, 1]]]}, "each of 5 images"),
         ({"boxes": [[]] * 4 + [[[0, np.nan, 1, 1]]]}, "image 4 are not lists of four numbers"),

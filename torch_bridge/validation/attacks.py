@@ -13,7 +13,7 @@ from torch import nn
 from jaxperturb import APGD, PGD, Classifier, Fool, State
 from jaxperturb.attack.method import LOSSES, AttackMethod
 from jaxperturb.attack.norms import NORMS
-from jaxperturb.engine.declaration import Settings
+from jaxperturb.engine.settings import Settings
 from jaxperturb.runtime.chunks import take_rows
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for

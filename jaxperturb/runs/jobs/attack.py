@@ -11,7 +11,8 @@ from PIL import Image
 from jaxperturb.attack.norms import LEVELS
 from jaxperturb.attack.result import Attack, succeeds
 from jaxperturb.checks import check_number
-from jaxperturb.engine.declaration import Declaration, Settings, declaration_of
+from jaxperturb.engine.declaration import Declaration, declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL

@@ -9,7 +9,8 @@ from PIL import Image
 
 from jaxperturb.checks import round_to_8_bit
 from jaxperturb.defend.removal import Defence, remove_patch
-from jaxperturb.engine.declaration import DEFAULT_PRESET, Settings, declaration_of
+from jaxperturb.engine.declaration import DEFAULT_PRESET, declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import RESTORED

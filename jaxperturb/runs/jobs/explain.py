@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.checks import some
-from jaxperturb.engine.declaration import DEFAULT_PRESET, Settings, declaration_of
+from jaxperturb.engine.declaration import DEFAULT_PRESET, declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.scores import SCORES, score_maps
 from jaxperturb.io.images import to_picture

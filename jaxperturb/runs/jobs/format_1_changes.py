@@ -3,7 +3,8 @@
 Such a run can be read, but not resumed, since its rows would be mixed with new ones.
 """
 
-from jaxperturb.engine.declaration import DEFAULT_PRESET, Declaration, Settings
+from jaxperturb.engine.declaration import DEFAULT_PRESET, Declaration
+from jaxperturb.engine.settings import Settings
 from jaxperturb.explain.grad_cam import GradCam, grad_cam
 from jaxperturb.explain.mask_method import PUBLISHED_SIDE
 from jaxperturb.model.classifier import Classifier

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxperturb.attack.result import Attack
 from jaxperturb.defend.removal import Defence
-from jaxperturb.engine.declaration import Declaration, Settings
+from jaxperturb.engine.declaration import Declaration
+from jaxperturb.engine.settings import Settings
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.io.inputs import Input
 from jaxperturb.model.classifier import Classifier

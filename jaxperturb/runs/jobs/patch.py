@@ -11,7 +11,8 @@ from PIL import Image
 
 from jaxperturb.attack.patch import Patch, patch_sides, train_patch
 from jaxperturb.attack.patch_trial import PatchTrial, try_patch
-from jaxperturb.engine.declaration import Settings, declaration_of
+from jaxperturb.engine.declaration import declaration_of
+from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL, PATCH
