@@ -23,9 +23,10 @@ test: install
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 -m slow
 
-# Runs every Python block and command in the README and docs/, as written.
+# Runs every Python block and command in the README and docs/ as written, and
+# each docstring's example.
 test-docs: install
-	$(BIN)/pytest -q --numprocesses 2 -m docs tests/docs
+	$(BIN)/pytest -q --numprocesses 2 -m docs
 
 # Installs a built wheel in a fresh environment outside the checkout, and runs the demo there.
 test-wheel: install

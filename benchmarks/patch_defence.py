@@ -21,7 +21,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from benchmarks.patch_set import ADAPTIVE, RECIPES, PatchRecipe, trained
 from benchmarks.photographs import Photographs, halves
-from jaxperturb.defend.boxes import inside
+from jaxperturb.defend.boxes import box_masks
 from jaxperturb.io.images import to_picture
 from jaxperturb.types import AnyArray, Json
 from jaxperturb.viz.plots import render
@@ -93,7 +93,7 @@ def measure_patch(
 
     ours = jax.device_get(jp.remove_patch(model, trial.patched))
     published = jax.device_get(jp.remove_patch(model, trial.patched, preset="published"))
-    holes = inside(trial.box, size, np)
+    holes = box_masks(trial.box, size, np)
     row = {
         "success": works[:count].mean(),
         "success at the border": works[count:].mean(),

@@ -13,7 +13,7 @@ import torch_bridge as tb
 from benchmarks.case import OURS, Call, Case, Contender, Output, require_close, torch_contenders
 from benchmarks.grad_cam import reference_contenders
 from benchmarks.workload import Workload
-from jaxperturb.defend.boxes import inside
+from jaxperturb.defend.boxes import box_masks
 from torch_bridge import reference
 from torch_bridge.inpainters.deepfill import DeepFill
 from torch_bridge.inpainters.lama import LaMa
@@ -73,7 +73,7 @@ def inpaint(workload: Workload, name: str) -> Case:
     images = workload.images(workload.count or 4)
     height, width = images.shape[1:3]
     box = np.array([[height // 4, width // 4, height // 2, width // 2]] * len(images))
-    holes = inside(box, (height, width), np)
+    holes = box_masks(box, (height, width), np)
     pixels = workload.tensor(images)
     hole = workload.tensor(holes[..., None].astype(np.float32))
 

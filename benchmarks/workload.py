@@ -13,7 +13,7 @@ import torch_bridge as tb
 from jaxperturb.io.images import sample_images
 from jaxperturb.io.inputs import find_inputs
 from jaxperturb.runtime.devices import default_device
-from torch_bridge.conversion.modules import Scores
+from torch_bridge.conversion.modules import ScoresModule
 from torch_bridge.loading.datasets import load_dataset
 from torch_bridge.loading.random_weights import randomize
 from torch_bridge.loading.source import Source
@@ -68,7 +68,7 @@ class Workload:
     @cached_property
     def module(self) -> nn.Module:
         """The PyTorch network, wrapped to take pixels in [0, 1] and to return only its scores."""
-        return Normalized(Scores(self.source.module), self.source.mean, self.source.std)
+        return Normalized(ScoresModule(self.source.module), self.source.mean, self.source.std)
 
     def images(self, count: int) -> np.ndarray:
         """Return (count, H, W, C) pixels in [0, 1]."""

@@ -24,8 +24,8 @@ from .defend.removal import defended as defended
 from .defend.removal import locate_patch as locate_patch
 from .defend.removal import remove_patch as remove_patch
 from .engine.declaration import declare as declare
-from .engine.loop import FixedStepMethod as FixedStepMethod
-from .engine.loop import Optimized as Optimized
+from .engine.fixed_steps import FixedStepMethod as FixedStepMethod
+from .engine.fixed_steps import Optimized as Optimized
 from .engine.method import State as State
 from .engine.optimize import optimize as optimize
 from .engine.search import SearchMethod as SearchMethod

@@ -3,7 +3,7 @@
 import inspect
 import re
 
-_SECTION = re.compile(r"^(?:Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
+_SECTION = re.compile(r"^(?:Args|Attributes):\n((?:\n*    .*)+)", re.MULTILINE)
 # "name: text" or "name, other: text", and the lines that are indented below it.
 _ENTRY = re.compile(r"^    (\*{0,2}\w+(?:, \w+)*): (.*(?:\n {8}.*)*)", re.MULTILINE)
 

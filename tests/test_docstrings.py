@@ -46,7 +46,7 @@ def _methods(cls):
 
 
 def _parameters(function):
-    return [name for name in inspect.signature(function).parameters if name not in ("self", "cls")]
+    return [name for name in inspect.signature(function).parameters if name != "self"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -73,6 +73,7 @@ def test_no_public_signature_has_any(name):
         assert not re.search(r"\bAny\b", signature), function
 
 
+@pytest.mark.docs
 @pytest.mark.parametrize("name", NAMES)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

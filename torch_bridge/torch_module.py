@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from jaxperturb import Classifier
 from jaxperturb.model.classifier import LONG_JOB
+from jaxperturb.model.inputs import check_model
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.devices import device_of
@@ -41,8 +42,7 @@ def to_torch(model: Classifier) -> nn.Module:
         >>> logits.tolist(), x.grad[0, :, 0, 0].tolist()
         ([[8.0, 8.0, 8.0]], [0.0, 0.125, 0.0])
     """
-    if not isinstance(model, Classifier):
-        raise TypeError(f"to_torch takes a jaxperturb.Classifier, not {type(model).__name__}.")
+    check_model(model)
     return JaxModule(model).eval()
 
 

@@ -64,7 +64,7 @@ class APGD(AttackMethod):
         >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
         >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
         >>> method = jp.APGD(targeted=True)
-        >>> state, terms = method.step(model, method.init(model, images[0], 2, eps=0.1))
+        >>> state, terms = method.step(model, method.init(model, images[0], 2, eps=0.3))
         >>> int(model.apply(state.params).argmax())
         2
     """

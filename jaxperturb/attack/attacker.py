@@ -136,10 +136,13 @@ class Attacker:
         may_end_early = any(attempt.early_exit for attempt in planned)
         # A short job shares the frozen form of the verdicts, which saves deriving a second one.
         long_job = count >= LONG_JOB or passes >= (_LONG_ATTACK if may_end_early else LONG_JOB)
-        alone = long_job and count * samples == 1
+        single_image = long_job and count * samples == 1
         # Rounding may hide a way in, so the survivors of bfloat16 are attacked in float32 too.
         precisions = (True, False) if model.searches_in_bfloat16 else (False,)
-        forms = [model.frozen(long_job=long_job, alone=alone, bfloat16=b) for b in precisions]
+        forms = [
+            model.frozen(long_job=long_job, single_image=single_image, bfloat16=b)
+            for b in precisions
+        ]
         self.queues = [Queue(form, self.capacity, count, samples, chunk_size) for form in forms]
         self.chunk = plan(count, 1, self.capacity).chunk
         self.programs = Programs()

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxperturb.attack.attacker import Record
 from jaxperturb.attack.norms import NORMS, Norm, NormName
 from jaxperturb.attack.result import Attack
-from jaxperturb.attack.search import run_attack
+from jaxperturb.attack.run import run_attack
 from jaxperturb.checks import check_choice, check_count, check_number
 from jaxperturb.engine.method import State, Terms, strongly_typed
 from jaxperturb.engine.search import SearchMethod
@@ -47,6 +47,13 @@ class Step(NamedTuple):
         ascent: (H, W, C) the gradient of the gain. It is zeros if the method needs no gradient.
         margin: The attack's lead in logits. It is positive exactly where the point succeeds.
         key: A JAX key for this image and this step alone.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxperturb as jp
+        >>> x, ascent = jnp.full((1, 1, 2), 0.5), jnp.array([[[3.0, -1.0]]])
+        >>> step = jp.Step(number=0, gain=-2.0, ascent=ascent, margin=-2.0, key=jax.random.key(0))
+        >>> jp.PGD(step_size=0.25).move(x, (), None, step)[0].tolist()
+        [[[0.75, 0.25]]]
     """
 
     number: Array

@@ -19,7 +19,7 @@ from jaxperturb.attack.placement import (
     Corners,
     Placement,
     check_corners,
-    check_moves,
+    check_rotation_and_scale,
     cover,
     disc,
     draw_placement,
@@ -27,7 +27,7 @@ from jaxperturb.attack.placement import (
 )
 from jaxperturb.checks import as_pixels, check_count, is_8_bit, round_to_8_bit, without_tensors
 from jaxperturb.engine.declaration import declare
-from jaxperturb.engine.loop import FixedStepMethod
+from jaxperturb.engine.fixed_steps import FixedStepMethod
 from jaxperturb.engine.method import Terms, cosine_decay
 from jaxperturb.engine.result import Result
 from jaxperturb.engine.settings import Range, Samples, Steps
@@ -51,17 +51,19 @@ DEFAULT_SIDE = 66 / 224
 class Patch(Result):
     """A trained patch. Where there are several, every array but `mask` has a row for each.
 
-        Attributes:
-            pixels: (h, w, C) on the 8-bit grid, so that a PNG holds them exactly.
-            mask: (h, w) 1 where the patch is opaque, and 0 around a round one.
-            target: The class that it is to bring about, or another head's label.
-            history: (steps,) for "loss" and each unweighted term, before each step's update.
+    Attributes:
+        pixels: (h, w, C) on the 8-bit grid, so that a PNG holds them exactly.
+        mask: (h, w) 1 where the patch is opaque, and 0 around a round one.
+        target: The class that it is to bring about, or another head's label.
+        history: (steps,) for "loss" and each unweighted term, before each step's update.
 
-        Example:
-    @TOY@
-            >>> patches = jp.train_patch(model, images, [1, 2], size=4, steps=5)
-            >>> patches[1]
-            Patch(4 × 4 pixels, for class 2)
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+    >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+    >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+        >>> patches = jp.train_patch(model, images, [1, 2], size=4, steps=5)
+        >>> patches[1]
+        Patch(4 × 4 pixels, for class 2)
     """
 
     pixels: AnyArray
@@ -251,7 +253,7 @@ def train_patch(
         raise ValueError("A patch needs a target class.")
     sides = patch_sides(size, pixels.shape[1:3])
     mask = disc(sides) if shape == "round" else jnp.ones(sides, jnp.float32)
-    moves = check_moves(sides, pixels.shape[1:3], max_angle, scales)
+    moves = check_rotation_and_scale(sides, pixels.shape[1:3], max_angle, scales)
     if lr is None:
         lr = 0.1 if smoothness > 0 or isinstance(model.defender, PatchDefender) else 0.3
     method = PatchMethod(mask, steps, lr, smoothness, stealth, *moves)

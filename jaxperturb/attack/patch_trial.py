@@ -10,7 +10,7 @@ from jaxperturb.attack.patch import Patch
 from jaxperturb.attack.placement import (
     Corners,
     check_corners,
-    check_moves,
+    check_rotation_and_scale,
     covered_box,
     draw_placement,
     paste,
@@ -116,7 +116,7 @@ def try_patch(
         raise ValueError(
             f"A {patch.pixels.shape[-3:]} patch does not fit {pixels.shape[1:]} images."
         )
-    moves = check_moves(sides, pixels.shape[1:3], max_angle, scales)
+    moves = check_rotation_and_scale(sides, pixels.shape[1:3], max_angle, scales)
     corners = None if corners is None else check_corners(corners, sides, pixels.shape)
     patches = np.broadcast_to(patch.pixels, (count, *patch.pixels.shape[-3:]))
     shared, rows = (patch.mask, moves, key), (pixels, patches, corners, ids)

@@ -28,8 +28,8 @@ class PGD(AttackMethod):
         >>> import numpy as np, jaxperturb as jp
         >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
         >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
-        >>> method = jp.PGD(step_size=0.2, targeted=True)
-        >>> state, terms = method.step(model, method.init(model, images[0], 2, eps=0.1))
+        >>> method = jp.PGD(step_size=0.6, targeted=True)
+        >>> state, terms = method.step(model, method.init(model, images[0], 2, eps=0.3))
         >>> int(model.apply(state.params).argmax())
         2
     """

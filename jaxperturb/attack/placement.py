@@ -150,7 +150,7 @@ def draw_placement(
     return Placement(corner, angle, scale)
 
 
-def check_moves(
+def check_rotation_and_scale(
     sides: Pair, size: Sequence[int], max_angle: float, scales: Sequence[float]
 ) -> tuple[float | None, tuple[float, float] | None]:
     """Check the rotation and scaling of a patch of (h, w) `sides`.

@@ -12,7 +12,7 @@ from jaxperturb.attack.curve import Robustness
 from jaxperturb.attack.ensemble import AttackChoice, Ensemble, check_settings, find_attacks
 from jaxperturb.attack.masking import noise_flips
 from jaxperturb.attack.norms import NORMS, NormName
-from jaxperturb.attack.search import check_eps, check_samples
+from jaxperturb.attack.run import check_eps, check_samples
 from jaxperturb.checks import check_choice, check_ids, check_key
 from jaxperturb.engine.result import origin
 from jaxperturb.engine.settings import Settings

@@ -36,10 +36,10 @@ def attack(
     ] = False,
 ) -> None:
     """Add noise that changes each image's class, and save files that still do when read back."""
-    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.cli.command_setup import CommandSetup
     from jaxperturb.runs.jobs.attack import AttackJob
 
-    setup = FolderRun(data, run, source, seed)
+    setup = CommandSetup(data, run, source, seed)
     job = AttackJob(
         setup.model,
         registry.load_method(method),

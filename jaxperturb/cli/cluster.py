@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-HELP = (
+CLUSTER_HELP = (
     "This host's place among several: RANK/COUNT, such as 0/4, or auto under Slurm, Open MPI or "
     "torchrun."
 )

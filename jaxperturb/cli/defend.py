@@ -33,7 +33,7 @@ def defend(
     seed: Seed = 0,
 ) -> None:
     """Find an adversarial patch in each image, paint it out, and classify again."""
-    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.cli.command_setup import CommandSetup
     from jaxperturb.engine.declaration import DEFAULT_PRESET, declaration_of
     from jaxperturb.runs.jobs.defend import DefendJob
     from jaxperturb.runs.sources import OWN_LABELS
@@ -41,7 +41,7 @@ def defend(
     defence, settings = registry.load_method(method), dict(method_settings)
     if declaration_of(defence).presets:
         settings.setdefault("preset", DEFAULT_PRESET)  # run folders record it by name
-    setup = FolderRun(replace(data, labels=data.labels or OWN_LABELS), run, source, seed)
+    setup = CommandSetup(replace(data, labels=data.labels or OWN_LABELS), run, source, seed)
     if inpainter:
         from torch_bridge import load_inpainter
 

@@ -51,11 +51,11 @@ def evaluate(
     seed: Seed = 0,
 ) -> None:
     """Measure accuracy and flip rate under attack, over a list of eps. It needs labels."""
-    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.cli.command_setup import CommandSetup
     from jaxperturb.runs.jobs.evaluate import EvaluateJob
 
     settings = method_settings | {"attack": attack.split(",")}
     if eps:
         settings["eps"] = fractions("eps", eps)
-    setup = FolderRun(data, run, source, seed, needs_labels=True)
+    setup = CommandSetup(data, run, source, seed, needs_labels=True)
     setup.execute(EvaluateJob(setup.model, seed, save_examples=save_examples, **settings))

@@ -34,10 +34,10 @@ def explain(
     boxes: Boxes = None,
 ) -> None:
     """Show which parts of each image make the model see its class."""
-    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.cli.command_setup import CommandSetup
     from jaxperturb.runs.jobs.explain import ExplainJob
 
-    setup = FolderRun(data, run, source, seed)
+    setup = CommandSetup(data, run, source, seed)
     job = ExplainJob(
         setup.model,
         registry.load_method(method),

@@ -41,7 +41,7 @@ def patch(
     seed: Seed = 0,
 ) -> None:
     """Train a patch that makes the model see one class, and try it on images it has not seen."""
-    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.cli.command_setup import CommandSetup
     from jaxperturb.defend.removal import defended
     from jaxperturb.runs.jobs.patch import PatchJob, training_inputs
 
@@ -55,7 +55,7 @@ def patch(
     settings = dict(method_settings)
     if corner:
         settings["corners"] = parse_numbers("corner", corner, int, "10,140")
-    setup = FolderRun(data, run, source, seed)
+    setup = CommandSetup(data, run, source, seed)
     examples = training_inputs(setup.inputs, train_images, seed) if is_universal else ()
     model = defended(setup.model) if against_defence else setup.model
     goal = setup.label(target)

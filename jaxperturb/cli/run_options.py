@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxperturb.cli.cluster import HELP as CLUSTER_HELP
+from jaxperturb.cli.cluster import CLUSTER_HELP as CLUSTER_HELP
 from jaxperturb.io.layout import DEFAULT_FIGURES
 
 

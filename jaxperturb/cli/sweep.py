@@ -32,7 +32,7 @@ def sweep(
 ) -> None:
     """Run a method for every combination of settings, into one table and a contact sheet."""
     from jaxperturb.attack.result import Attack
-    from jaxperturb.cli.folder_run import FolderRun
+    from jaxperturb.cli.command_setup import CommandSetup
     from jaxperturb.engine.declaration import declaration_of
     from jaxperturb.runs.jobs.kinds import result_type_of
     from jaxperturb.runs.jobs.sweep import SweepJob
@@ -46,7 +46,7 @@ def sweep(
         parsed = [guess_value(declared.settings.get(name), t.strip()) for t in texts.split(",")]
         values.setdefault(name, []).extend(parsed)
 
-    setup = FolderRun(data, run, source)
+    setup = CommandSetup(data, run, source)
     first_values = {name: choices[0] for name, choices in values.items()}
     result_type = result_type_of(declared, setup.model, setup.inputs, first_values)
     goal = setup.label(target) if result_type is Attack else setup.target(target)

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from typer.core import TyperCommand
 
-from jaxperturb.cli.cluster import HELP, Cluster
+from jaxperturb.cli.cluster import CLUSTER_HELP, Cluster
 from jaxperturb.cli.data_options import parse_pixel_range
 from jaxperturb.cli.options import fraction, fractions, parse_shape
 from jaxperturb.training.settings import DataSettings, EvaluationSettings, NetworkSettings, Recipe
@@ -159,7 +159,7 @@ def train(
         bool, typer.Option("--trust-code", help="Open a checkpoint that can run code.")
     ] = False,
     cluster: Annotated[
-        str | None, typer.Option(help=f"{HELP} Add @HOST:PORT, at which rank 0 listens.")
+        str | None, typer.Option(help=f"{CLUSTER_HELP} Add @HOST:PORT, at which rank 0 listens.")
     ] = None,
     test_batch: Annotated[
         int | None, typer.Option(help="Has no effect. It is accepted for the authors' commands.")

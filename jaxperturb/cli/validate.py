@@ -23,7 +23,7 @@ _PHOTOGRAPH_CROPS = 3
 
 def _read_sample(images: "Source", data: DataOptions, model: "Classifier") -> "np.ndarray":
     """Read a sample of the user's images. Unlike in a run, an unreadable file is an error."""
-    from jaxperturb.cli.folder_run import wordnet_ids
+    from jaxperturb.cli.command_setup import wordnet_ids
     from jaxperturb.runs.batches import read_batch
 
     model = model.with_fit(None, parse_pixel_range(data.pixel_range))

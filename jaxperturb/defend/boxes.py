@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
     stages: dict[str, Array]
 
 
-def inside(boxes: ArrayT, size: Sequence[int], xp: ModuleType = jnp) -> ArrayT:
+def box_masks(boxes: ArrayT, size: Sequence[int], xp: ModuleType = jnp) -> ArrayT:
     """Turn (..., 4) boxes into (..., H, W) boolean masks. `xp` is `jax.numpy` or `numpy`."""
     top, left, bottom, right = (boxes[..., side, None, None] for side in range(4))
     batch_axes = (1,) * (boxes.ndim - 1)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxperturb.defend import locate, published
-from jaxperturb.defend.boxes import Candidate, inside
+from jaxperturb.defend.boxes import Candidate, box_masks
 from jaxperturb.defend.inpainter import inpaint
 from jaxperturb.explain.grad_cam import PREDICTED, cam_layer, class_evidence
 from jaxperturb.model.classifier import Classifier
@@ -90,7 +90,7 @@ class Guard(PatchDefender):
         is_candidate = candidate.box[:, 2] > candidate.box[:, 0]
         filled = filled_logits = None
         if self.confirm:
-            filled = inpaint(None, images, inside(candidate.box, images.shape[1:3]))
+            filled = inpaint(None, images, box_masks(candidate.box, images.shape[1:3]))
             filled_logits = model.apply(filled, keys)
             head = model.head(images.shape[1:])
             is_candidate &= ~head.agrees(filled_logits, head.predict(logits))
@@ -104,7 +104,7 @@ class Guard(PatchDefender):
         """Return the images with what was found painted out, and their logits."""
         filled, logits = seen.filled, seen.filled_logits
         if self.network is not None or filled is None or logits is None:
-            filled = inpaint(self.network, images, inside(seen.candidate.box, images.shape[1:3]))
+            filled = inpaint(self.network, images, box_masks(seen.candidate.box, images.shape[1:3]))
             logits = model.apply(filled, keys)
         choose = jax.vmap(jnp.where)
         return choose(seen.found, filled, images), choose(seen.found, logits, seen.logits)
@@ -132,4 +132,4 @@ class Guard(PatchDefender):
         batch = bare.batch
         if self.network:
             batch = min(batch, self.network.capacity(image_shape).batch)
-        return bare._replace(batch=max(1, batch // 2), rate=bare.rate / 3)
+        return bare._replace(batch=max(1, batch // 2), images_per_second=bare.images_per_second / 3)

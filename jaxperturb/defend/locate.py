@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.defend.boxes import Candidate, inside, peak
+from jaxperturb.defend.boxes import Candidate, box_masks, peak
 from jaxperturb.defend.seams import best_rectangle, measure_seams
 from jaxperturb.defend.texture import log_mixture, log_roughness, strongest_region
 from jaxperturb.ops.cpu.fusion import materialize
@@ -89,7 +89,7 @@ def locate(image: Array, evidence: Array) -> Candidate:
     chosen = jnp.where(texture_scores[_ROUGHNESS] >= 1, _ROUGHNESS, texture_scores.argmax())
     texture_score = texture_scores.max()
     region, texture = take_rows((regions, textures), chosen)
-    enclosed = inside(rectangle, size)
+    enclosed = box_masks(rectangle, size)
     enclosed_texture = jnp.where(enclosed, texture, 0).sum()
     is_same_region = enclosed_texture > (region.level - _SAME_REGION) * enclosed.sum()
     seam_gives_box = (seam_score >= texture_score) | ((seam_score >= 1) & is_same_region)

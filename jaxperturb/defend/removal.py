@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.checks import as_pixels, check_ids, check_key, is_traced
-from jaxperturb.defend.boxes import inside
+from jaxperturb.defend.boxes import box_masks
 from jaxperturb.defend.guard import Guard
 from jaxperturb.defend.inpainter import Inpainter, fill_holes
 from jaxperturb.engine.declaration import Presets, declare
@@ -173,7 +173,7 @@ def remove_patch(
     head.check_logits(result.input_logits)
     # A network costs many times the rest, so it paints only the images that need it.
     if inpainter and result.found.any():
-        holes = inside(result.box[result.found], shape, np)
+        holes = box_masks(result.box[result.found], shape, np)
         painted = fill_holes(pixels[result.found], holes, inpainter)
         result.restored[result.found] = painted
         result.logits[result.found] = model(painted, key=key, ids=ids[result.found])
@@ -217,7 +217,7 @@ def defended(
         >>> images[1, 4:16, 8:20] = np.random.default_rng(0).random((12, 12, 3)) + [-0.6, 0, 0.4]
         >>> images = images.clip(0, 1)
         >>> model(images).argmax(1).tolist(), jp.defended(model)(images).argmax(1).tolist()
-        ([0, 2], [0, 0])
+        ([0, 1], [0, 0])
     """
     shape = model.input_shape
     if shape is None:

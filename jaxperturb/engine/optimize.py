@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxperturb.engine.loop import FixedStepMethod, Optimized
+from jaxperturb.engine.fixed_steps import FixedStepMethod, Optimized
 from jaxperturb.engine.method import Terms
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier

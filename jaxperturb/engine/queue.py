@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxperturb.checks import check_count
 from jaxperturb.engine import search_programs
-from jaxperturb.engine.loop import CALL_SECONDS
+from jaxperturb.engine.fixed_steps import CALL_SECONDS
 from jaxperturb.engine.search_programs import Limits, Pool
 from jaxperturb.engine.settings import MAX_SAMPLES
 from jaxperturb.engine.task import Task
@@ -70,7 +70,12 @@ class Queue:
     def _seconds(self, images: int, slots: int) -> float:
         """Estimate the time for one step of `images` images, `slots` at a time on each lane."""
         turns = max(1, ceil_div(images, self.lanes) / slots)
-        return turns * self.samples * (slots + self.capacity.overhead) / self.capacity.rate
+        return (
+            turns
+            * self.samples
+            * (slots + self.capacity.overhead)
+            / self.capacity.images_per_second
+        )
 
     def _slots_for(self, images: int, steps: int) -> int:
         saved = self._seconds(images, self.slots) - self._seconds(images, self.few_slots)

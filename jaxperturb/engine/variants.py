@@ -38,6 +38,21 @@ class Variant(NamedTuple):
         image: Its (H, W, C) pixels.
         logits: (classes,) the model's logits on it.
         gradient: (H, W, C) of the target's logit at it, or None unless the method needs that.
+
+    Example:
+        >>> import numpy as np, jaxperturb as jp
+        >>> @jp.pytree
+        ... class Gradient(jp.VariantMethod):
+        ...     needs_gradient = True
+        ...
+        ...     def variant(self, task, number, key):
+        ...         return task.image
+        ...
+        ...     def contribution(self, task, variant):
+        ...         return variant.gradient
+        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(1, 2, 3))
+        >>> Gradient().sum(model, np.ones((1, 1, 2, 3)), targets=2, variants=1)[0, 0, 0].tolist()
+        [0.0, 0.0, 4.0]
     """
 
     number: Array

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxperturb.checks import check_count, check_ids, check_key, check_number
 from jaxperturb.engine.declaration import Presets, declare
-from jaxperturb.engine.loop import FixedStepMethod
+from jaxperturb.engine.fixed_steps import FixedStepMethod
 from jaxperturb.engine.method import State, Terms
 from jaxperturb.engine.settings import PerImage, Range, Samples, Settings, Steps
 from jaxperturb.engine.task import Task

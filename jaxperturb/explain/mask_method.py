@@ -19,7 +19,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxperturb.checks import check_choice, check_ids, check_key, is_traced, to_numpy
-from jaxperturb.engine.loop import FixedStepMethod
+from jaxperturb.engine.fixed_steps import FixedStepMethod
 from jaxperturb.engine.method import State, Terms, cosine_decay
 from jaxperturb.engine.settings import EachImage, PerImage, Range
 from jaxperturb.engine.task import Task

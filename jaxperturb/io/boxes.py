@@ -12,6 +12,7 @@ from jaxperturb.io.files import PathLike
 from jaxperturb.io.images import original_size
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.fitting import place_boxes
+from jaxperturb.model.inputs import check_model
 from jaxperturb.model.preprocessing import Fit
 from jaxperturb.types import AnyArray, Json
 
@@ -54,6 +55,7 @@ def fit_boxes(
         >>> jp.fit_boxes([[20, 0, 40, 16]], "wide.png", model).tolist()
         [[0.0, 1.0, 4.0, 6.0]]
     """
+    check_model(model)
     name = os.fspath(path)
     size, is_fitted = original_size(path, model)
     corners = check_boxes(name, boxes)

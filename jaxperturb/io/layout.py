@@ -37,8 +37,8 @@ IMAGE_FOLDERS = ADVERSARIAL, RESTORED
 LOCKS = ".locks"
 
 # The checkpoints of a training folder.
-LAST = "checkpoint.pth.tar"
-BEST = "model_best.pth.tar"
+LAST_CHECKPOINT = "checkpoint.pth.tar"
+BEST_CHECKPOINT = "model_best.pth.tar"
 
 # The titles of the large pictures that jobs draw.
 _FIGURES = "figure", "loss", "mask", "heatmap", "overlay", "perturbed", "patch", "sweep", "batch"
@@ -61,4 +61,6 @@ def is_run_folder(path: Path) -> bool:
 
 def is_output_folder(path: Path) -> bool:
     """Whether this is a run folder or a training folder."""
-    return is_run_folder(path) or ((path / LAST).exists() and (path / "params.txt").exists())
+    return is_run_folder(path) or (
+        (path / LAST_CHECKPOINT).exists() and (path / "params.txt").exists()
+    )

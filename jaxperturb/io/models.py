@@ -14,6 +14,7 @@ from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.graph import Graph, Layer, Node
 from jaxperturb.model.graph.operators import FROZEN, find_operator
 from jaxperturb.model.graph.structure import prune
+from jaxperturb.model.inputs import check_model
 from jaxperturb.model.preprocessing import Preprocessing
 from jaxperturb.ops.windows import Window
 from jaxperturb.types import Json
@@ -41,6 +42,7 @@ def save_model(model: Classifier, path: PathLike) -> None:
         >>> jp.load_model("lenet.safetensors").input_shape
         (16, 16, 1)
     """
+    check_model(model)
     graph = model.function
     if not isinstance(graph, Graph):
         raise TypeError("Only a converted model is data. Save a JAX function's weights yourself.")

@@ -52,7 +52,7 @@ def save_patch(patch: Patch, path: PathLike, trained_on: Collection[int | None] 
         picture.save(temporary, "PNG", pnginfo=metadata)
 
 
-def training_images(path: PathLike) -> set[int | None]:
+def training_checksums(path: PathLike) -> set[int | None]:
     """Return the checksums that `save_patch` was given as `trained_on`."""
     with Image.open(path, formats=["PNG"]) as file:
         return set(json.loads(file.info.get(_TRAINED_ON, "[]")))

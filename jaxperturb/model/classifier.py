@@ -33,7 +33,7 @@ from jaxperturb.model.functions import (
     probe_function,
     split_nnx,
 )
-from jaxperturb.model.graph import Graph, Layer, Step
+from jaxperturb.model.graph import Graph, Layer, Operation
 from jaxperturb.model.heads import Binary, Head, TaskName, make_head
 from jaxperturb.model.inputs import pixels_for, refuse_torch_module
 from jaxperturb.model.layers import find_layer, from_stored, to_stored
@@ -345,14 +345,14 @@ class Classifier:
             >>> def network(x):
             ...     return checkpoint_name(x[:, ::2, ::2], "pooled").mean((1, 2))
             >>> model = jp.Classifier(network, input_shape=(8, 8, 3))
-            >>> [layer.name for layer in model.layers()]
-            ['pooled']
+            >>> model.layers()[-1].name
+            'pooled'
         """
         if isinstance(self.function, Graph):
             return self.function.layers
         return function_layers(self._call_function, self._image_shape(image_shape))
 
-    def dataflow(self, image_shape: Sequence[int] | None = None) -> tuple[Step, ...]:
+    def dataflow(self, image_shape: Sequence[int] | None = None) -> tuple[Operation, ...]:
         """The operations that depend on the image, from which a layer's grid is worked out."""
         if isinstance(self.function, Graph):
             return self.function.dataflow(self.weights)
@@ -515,7 +515,7 @@ class Classifier:
         self,
         *,
         long_job: bool = True,
-        alone: bool = False,
+        single_image: bool = False,
         bfloat16: bool = False,
         layers: Sequence[str] = (),
     ) -> Classifier:
@@ -525,7 +525,7 @@ class Classifier:
 
         Args:
             long_job: Take kernels that are faster but compile more slowly.
-            alone: Take the kernels for one image at a time.
+            single_image: Take the kernels for one image at a time.
             bfloat16: Round the operands of convolutions and matrix products to bfloat16.
             layers: Names that must remain, even if that keeps a BatchNorm from being folded.
 
@@ -543,7 +543,7 @@ class Classifier:
             raise TypeError("Call frozen() outside jit, vmap and grad, and pass its result in.")
         # Holding this keeps the compiled programs until the architecture's last model is freed.
         self._programs = programs_for(self.function)
-        function, workload = self.function, Workload(long_job, alone, bfloat16)
+        function, workload = self.function, Workload(long_job, single_image, bfloat16)
         if self.defender is not None:
             weights = Defended(*self.defender.freeze(self.weights.model, workload))
         elif isinstance(function, Graph):

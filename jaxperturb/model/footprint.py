@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ def footprint_of(model: Classifier, image_shape: Sequence[int], copies: int) -> 
     """Count the bytes of the weights, of one image's activations, and of `copies` of the image."""
     leaves, structure = jax.tree.flatten(model)
     if isinstance(model.function, Graph):
-        activations = model.function.value_count(model.weights)
+        activations = model.function.activation_count(model.weights)
     else:
         weights = tuple(jax.ShapeDtypeStruct(np.shape(w), jax.typeof(w).dtype) for w in leaves)
         activations = _traced_activations(structure, weights, tuple(image_shape))
@@ -38,14 +38,29 @@ def _traced_activations(
     weights: tuple[jax.ShapeDtypeStruct, ...],
     image_shape: tuple[int, ...],
 ) -> int:
-    """Estimate one image's activations as twice the values that the backward pass keeps of it."""
+    """Estimate one image's activations as twice the values that the backward pass keeps of it.
+
+    A model without a gradient, such as a callback, is measured by its forward pass instead.
+    """
+
+    def forward(model: Classifier, x: jax.Array) -> jax.Array:
+        return model.apply(x, jax.random.key(0))
+
+    def arguments(count: int) -> tuple[Classifier, jax.ShapeDtypeStruct]:
+        images = jax.ShapeDtypeStruct((count, *image_shape), jnp.float32)
+        return structure.unflatten(weights), images
 
     def values_kept(count: int) -> int:
         residuals = jax.eval_shape(
-            lambda model, x: jax.vjp(lambda x: model.apply(x, jax.random.key(0)), x)[1],
-            structure.unflatten(weights),
-            jax.ShapeDtypeStruct((count, *image_shape), jnp.float32),
+            lambda model, x: jax.vjp(partial(forward, model), x)[1], *arguments(count)
         )
         return sum(leaf.size for leaf in jax.tree.leaves(residuals))
 
-    return 2 * (values_kept(2) - values_kept(1) + prod(image_shape))
+    def values_computed(count: int) -> int:
+        equations = jax.make_jaxpr(forward)(*arguments(count)).eqns
+        return sum(value.aval.size for equation in equations for value in equation.outvars)
+
+    try:
+        return 2 * (values_kept(2) - values_kept(1) + prod(image_shape))
+    except (ValueError, NotImplementedError):  # what JAX raises for an operation without a JVP
+        return values_computed(2) - values_computed(1) + prod(image_shape)

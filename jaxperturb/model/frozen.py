@@ -21,7 +21,7 @@ class Workload(NamedTuple):
     """What a frozen form is tuned for. `Classifier.frozen` documents the fields."""
 
     long_job: bool
-    alone: bool
+    single_image: bool
     bfloat16: bool
 
 

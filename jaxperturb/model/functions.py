@@ -19,7 +19,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxperturb.checks import typed_key
-from jaxperturb.model.graph import INPUT, Layer, Step
+from jaxperturb.model.graph import INPUT, Layer, Operation
 from jaxperturb.types import PyTree
 
 if TYPE_CHECKING:
@@ -93,7 +93,9 @@ def _step_kind(equation: JaxprEqn, inputs: tuple[str | None, ...]) -> str:
     return ""
 
 
-def function_dataflow(function: ModelFunction, image_shape: tuple[int, ...]) -> tuple[Step, ...]:
+def function_dataflow(
+    function: ModelFunction, image_shape: tuple[int, ...]
+) -> tuple[Operation, ...]:
     """The operations that depend on the image, as `Graph.dataflow` lists them for a graph."""
     jaxpr = _trace(function, image_shape).jaxpr
     step_names = {jaxpr.invars[0]: INPUT}
@@ -109,7 +111,7 @@ def function_dataflow(function: ModelFunction, image_shape: tuple[int, ...]) -> 
         if equation.primitive.name == "concatenate":
             parts = tuple(_shape_of(v)[equation.params["dimension"]] for v in equation.invars)
         shape = _shape_of(equation.outvars[0])
-        steps.append(Step(str(index), inputs, shape, _step_kind(equation, inputs), parts))
+        steps.append(Operation(str(index), inputs, shape, _step_kind(equation, inputs), parts))
     return tuple(steps)
 
 

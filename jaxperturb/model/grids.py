@@ -10,7 +10,7 @@ from math import ceil, floor, prod, sqrt
 from typing import NamedTuple
 
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.model.graph import INPUT, Layer, Step
+from jaxperturb.model.graph import INPUT, Layer, Operation
 from jaxperturb.model.layers import public_shape
 
 # A convolution whose output side is at most this fraction of its input side is taken to have a
@@ -51,12 +51,12 @@ def _as_grid(patch_count: int, image_size: Sequence[int]) -> Grid | None:
     return None
 
 
-def _is_token_concatenation(step: Step) -> bool:
+def _is_token_concatenation(step: Operation) -> bool:
     long_axes = [size for size in step.shape if size != 1]
     return bool(step.parts) and len(long_axes) == 2
 
 
-def _is_attention_product(step: Step) -> bool:
+def _is_attention_product(step: Operation) -> bool:
     """Whether the step is a matrix product whose factors both depend on the image."""
     return step.kind == "product" and all(step.inputs)
 

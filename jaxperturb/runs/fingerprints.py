@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxperturb.defend.guard import Guard
 from jaxperturb.io.inputs import Input, Pixels
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.graph import Graph
@@ -41,6 +42,10 @@ def _plain_array(leaf: jax.Array) -> AnyArray:
 def model_fingerprint(model: Classifier) -> str:
     """Return a digest of what the model computes, wherever it was loaded from."""
     code: object
+    if isinstance(guard := model.defender, Guard):
+        # By its settings, since its lowered text would change with every edit of this library.
+        networks = [model_fingerprint(m) for m in (model.weights.model, guard.network) if m]
+        return fingerprint(*networks, guard.threshold, guard.preset, guard.confirm, guard.layer)
     if isinstance(model.function, Graph):
         code = model.function.nodes, model.function.output
     else:

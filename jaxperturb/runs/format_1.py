@@ -33,4 +33,6 @@ def what_changed(job: Job) -> str | None:
         return f"the outputs of a {job.head.task} model are no longer read as softmax classes"
     if preprocessing.pixel_range or preprocessing.crop_rounding != "even":
         return "the images are now read in another way"
+    if job.model.defender:
+        return "a defended model is now told from another in a new way"
     return job.changed_since_format_1()

@@ -27,7 +27,7 @@ from jaxperturb.runs.jobs.defend import DefendJob
 from jaxperturb.runs.jobs.evaluate import EvaluateJob
 from jaxperturb.runs.jobs.explain import ExplainJob
 from jaxperturb.runs.jobs.kinds import result_type_of
-from jaxperturb.runs.run_folder import Share
+from jaxperturb.runs.run_folder import HostRank
 from jaxperturb.runs.runner import Observer, Plan, run_job
 from jaxperturb.runs.saved_run import SavedRun, load_run
 from jaxperturb.runs.sources import OWN_LABELS, Selection, Source, Sources
@@ -146,7 +146,7 @@ def run_files(
     needs_labels = declared.function is robustness
     selection = Selection(labels, label_column, label_offset, split, limit, seed, needs_labels)
     items = Source(inputs).inputs(model, selection, lambda size: wordnet_ids)
-    hosts = Share(*(share or (jax.process_index(), jax.process_count())))
+    hosts = HostRank(*(share or (jax.process_index(), jax.process_count())))
     plan = Plan(Path(out), overwrite, figures, save_every, hosts)
     run_job(
         _job_for(method, model, items, seed, settings), items, plan, _ProgressObserver(progress)

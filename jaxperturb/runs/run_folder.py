@@ -21,7 +21,7 @@ _JOB_SUMMARY_FILES = {
 }
 
 
-class Share(NamedTuple):
+class HostRank(NamedTuple):
     """This process's place: it is host number `rank`, from 0, among `hosts`."""
 
     rank: int = 0
@@ -57,7 +57,7 @@ def _holds_anything(path: Path) -> bool:
 
 
 def check_destination(
-    path: Path, share: Share, overwrite: bool, inputs: Iterable[Path] = ()
+    path: Path, share: HostRank, overwrite: bool, inputs: Iterable[Path] = ()
 ) -> None:
     """Raise if this host may not write a run on these input files to `path`."""
     if not 0 <= share.rank < share.hosts:

@@ -39,7 +39,7 @@ from jaxperturb.runs.report import write_report
 from jaxperturb.runs.run_folder import (
     START_ANEW,
     Destination,
-    Share,
+    HostRank,
     check_destination,
     refuse_another_run,
 )
@@ -76,7 +76,7 @@ class Plan:
     overwrite: bool = False
     figures: int = DEFAULT_FIGURES
     save_every: int | None = None
-    share: Share = field(default_factory=Share)
+    share: HostRank = field(default_factory=HostRank)
     source: Mapping[str, object] | None = None
 
 

@@ -78,7 +78,3 @@ def map_chunks(
         if progress:
             progress(min(count, len(chunks) * size), count)
     return join_chunks(chunks, count, on_device=on_device)
-
-
-def choose_chunk_size(count: int, capacity: Capacity) -> int:
-    return plan(count, 1, capacity).chunk

@@ -53,7 +53,7 @@ class Capacity(NamedTuple):
         lanes: How many streams of work run side by side.
         batch: The largest chunk that is worth running in one lane. It is a power of two.
         overhead: The fixed cost of one compiled call, as the number of images that take as long.
-        rate: Roughly how many images a lane takes forward and back in a second.
+        images_per_second: Roughly how many images a lane takes forward and back in a second.
         devices: One device for each lane, or none if all lanes are on one device.
         most: The most images that fit in a lane's memory.
     """
@@ -61,7 +61,7 @@ class Capacity(NamedTuple):
     lanes: int
     batch: int
     overhead: float
-    rate: float = 1000.0
+    images_per_second: float = 1000.0
     devices: tuple[jax.Device, ...] = ()
     most: float = inf
 

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 from jax import Array
 
-from jaxperturb.engine.loop import strongly_typed
+from jaxperturb.engine.fixed_steps import strongly_typed
 from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.io.datasets import Dataset
 from jaxperturb.ops.windows import ceil_div
@@ -15,10 +15,10 @@ from jaxperturb.runtime.compilation import Programs
 from jaxperturb.runtime.devices import MEGABYTE, default_device
 from jaxperturb.runtime.threads import map_in_order
 from jaxperturb.training.evaluation import score
-from jaxperturb.training.result import Figures, Training
+from jaxperturb.training.result import EpochLog, Training
 from jaxperturb.training.settings import Recipe
 from jaxperturb.training.sharding import DataParallel
-from jaxperturb.training.step import Step, TrainState, take_steps
+from jaxperturb.training.step import StepSettings, TrainState, take_steps
 from jaxperturb.types import Progress
 
 # Batches go to the device in blocks of about this size, so memory does not grow with the data.
@@ -71,9 +71,9 @@ class Epochs:
         self._programs = Programs()
         self.devices = DataParallel(self._batch_size)
 
-    def _step_settings(self, epoch: int) -> Step:
+    def _step_settings(self, epoch: int) -> StepSettings:
         recipe = self._recipe
-        step = Step(
+        step = StepSettings(
             seed=np.uint32(recipe.seed),
             lr=recipe.learning_rate(epoch),
             momentum=recipe.momentum,
@@ -100,7 +100,7 @@ class Epochs:
 
     def _take_steps(
         self,
-        step: Step,
+        step: StepSettings,
         state: TrainState,
         block: tuple[Array, Array],
         metrics: np.ndarray,
@@ -204,7 +204,7 @@ def _train(
         weights, momentum, steps = epochs.devices.unreplicate(state)
         valid_loss, valid_accuracy = score(network.classifier(weights), valid)
         _check_not_diverged(valid_loss, epoch)
-        row = Figures(
+        row = EpochLog(
             lr=recipe.learning_rate(epoch),
             train_loss=float(train_loss),
             valid_loss=valid_loss,

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxperturb.attack.search import check_eps
+from jaxperturb.attack.run import check_eps
 from jaxperturb.checks import check_count
 from jaxperturb.gabor.network import GaborNetwork
-from jaxperturb.io.layout import BEST, LAST
+from jaxperturb.io.layout import BEST_CHECKPOINT, LAST_CHECKPOINT
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.training.data import (
     NamedDatasetLoader,
@@ -173,7 +173,7 @@ class Experiment:
         epochs = train(training, self.data, self.valid, recipe, progress=progress)
         folder.start(has_epochs_left=training.epochs < recipe.epochs)
         if not folder.resumes_in_place:  # so that there is something to resume from the start
-            save_checkpoint(training, folder.path / LAST, self._saved_settings)
+            save_checkpoint(training, folder.path / LAST_CHECKPOINT, self._saved_settings)
         folder.write_params(self._saved_settings, training.network)
         folder.write_log(training)
 
@@ -189,7 +189,7 @@ class Experiment:
             if folder.is_replacing:
                 kept = "The earlier training is left as it was."
             else:
-                kept = f"{folder.path / LAST} holds epoch {training.epochs}."
+                kept = f"{folder.path / LAST_CHECKPOINT} holds epoch {training.epochs}."
             raise FloatingPointError(f"{error} {kept}") from None
         folder.write_plot(training)
         folder.publish()
@@ -200,8 +200,8 @@ class Experiment:
         # The last checkpoint is written after every file that resuming would not write again.
         folder.write_filters(training)
         if training.log[-1].valid_accuracy >= training.best_accuracy:
-            save_checkpoint(training, folder.path / BEST, self._saved_settings)
-        save_checkpoint(training, folder.path / LAST, self._saved_settings)
+            save_checkpoint(training, folder.path / BEST_CHECKPOINT, self._saved_settings)
+        save_checkpoint(training, folder.path / LAST_CHECKPOINT, self._saved_settings)
         folder.write_log(training)
         folder.publish()
 

@@ -9,23 +9,29 @@ from matplotlib.figure import Figure
 
 from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.io.files import remove_leftovers, replacing
-from jaxperturb.io.layout import BEST, CURVE_PLOT, CURVE_TABLE, LAST, is_run_folder
+from jaxperturb.io.layout import (
+    BEST_CHECKPOINT,
+    CURVE_PLOT,
+    CURVE_TABLE,
+    LAST_CHECKPOINT,
+    is_run_folder,
+)
 from jaxperturb.runs.replacement import Replacement
-from jaxperturb.training.result import Figures, Training
+from jaxperturb.training.result import EpochLog, Training
 from jaxperturb.viz.plots import render
 
 LOG = "log.txt"
 _PARAMS = "params.txt"
 _PLOT = "training.png"
 _FILTERS = "kernels_epoch_{}.pdf"
-_FIXED_NAMES = LAST, BEST, LOG, _PARAMS, _PLOT, CURVE_TABLE, CURVE_PLOT
+_FIXED_NAMES = LAST_CHECKPOINT, BEST_CHECKPOINT, LOG, _PARAMS, _PLOT, CURVE_TABLE, CURVE_PLOT
 _LOG_COLUMNS = "Learning Rate", "Train Loss", "Valid Loss", "Train Acc.", "Valid Acc."
 
 
-def read_log(path: Path) -> list[Figures]:
+def read_log(path: Path) -> list[EpochLog]:
     """Read the complete rows of a `log.txt`, ours or the authors'."""
     rows = [line.split() for line in path.read_text(encoding="utf-8").splitlines()[1:]]
-    return [Figures(*map(float, row)) for row in rows if len(row) == len(_LOG_COLUMNS)]
+    return [EpochLog(*map(float, row)) for row in rows if len(row) == len(_LOG_COLUMNS)]
 
 
 def _is_training_file(name: str) -> bool:
@@ -68,7 +74,9 @@ class TrainFolder:
         self.path = path
         self._replacement = Replacement(path)
         self._replacement.finish()  # in case a crash has cut one short
-        self.resumes_in_place = resumed is not None and resumed.resolve() == (path / LAST).resolve()
+        self.resumes_in_place = (
+            resumed is not None and resumed.resolve() == (path / LAST_CHECKPOINT).resolve()
+        )
         if is_run_folder(path):
             raise ValueError(
                 f"{path} holds another command's results. Choose another `checkpoint`."
@@ -76,15 +84,15 @@ class TrainFolder:
         existing = self._existing_files()
         if self.resumes_in_place or not existing:
             return
-        if LAST not in existing and BEST not in existing:
+        if LAST_CHECKPOINT not in existing and BEST_CHECKPOINT not in existing:
             raise ValueError(
                 f"{path} holds {existing[0]}, but no training that wrote it. Choose another "
                 "`checkpoint`."
             )
         if not overwrite:
             raise ValueError(
-                f"{path} holds {existing[0]} from before. Resume it with `resume` {path / LAST}, "
-                "choose another `checkpoint`, or add `overwrite=True`."
+                f"{path} holds {existing[0]} from before. Resume it with `resume` "
+                f"{path / LAST_CHECKPOINT}, choose another `checkpoint`, or add `overwrite=True`."
             )
         self.path = self._replacement.staging
 
@@ -96,8 +104,8 @@ class TrainFolder:
     @property
     def best_checkpoint(self) -> Path:
         """The best epoch's checkpoint, or the last one if no epoch was saved as the best."""
-        best = self.path / BEST
-        return best if best.exists() else self.path / LAST
+        best = self.path / BEST_CHECKPOINT
+        return best if best.exists() else self.path / LAST_CHECKPOINT
 
     def _existing_files(self) -> list[str]:
         """List the files in the user's folder that have names which a training writes."""

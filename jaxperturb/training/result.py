@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Figures(NamedTuple):
+class EpochLog(NamedTuple):
     """One epoch's row of the log. Losses are mean cross-entropies, and accuracies are percent."""
 
     lr: float
@@ -52,7 +52,7 @@ class Training:
     momentum: Weights
     epochs: int = 0
     steps: int = 0
-    log: tuple[Figures, ...] = ()
+    log: tuple[EpochLog, ...] = ()
     best_accuracy: float = 0.0
 
     @classmethod
@@ -95,7 +95,7 @@ class Training:
         """
         from jaxperturb.viz.plots import line_plots  # Matplotlib takes half a second to import
 
-        columns = np.reshape(self.log, (-1, len(Figures._fields))).T
+        columns = np.reshape(self.log, (-1, len(EpochLog._fields))).T
         _, train_loss, valid_loss, train_accuracy, valid_accuracy = columns
         panels = {
             "cross-entropy": {"train": train_loss, "valid": valid_loss},

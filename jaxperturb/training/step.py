@@ -39,7 +39,7 @@ class TrainState(NamedTuple):
 
 
 @pytree
-class Step:
+class StepSettings:
     """A step's settings. The numbers are traced, so a new learning rate does not compile again.
 
     With `adversarial_steps` of 0, it trains on the images as they are. `mesh` holds the devices
@@ -90,7 +90,7 @@ def _graph(
 
 
 def _adversarial_examples(
-    step: Step, model: Classifier, pixels: Array, labels: Array, key: Array
+    step: StepSettings, model: Classifier, pixels: Array, labels: Array, key: Array
 ) -> Array:
     def attack(shared: tuple[Classifier, Array, float], batch: tuple[Array, Array, Array]) -> Array:
         model, key, eps = shared
@@ -110,7 +110,7 @@ def _adversarial_examples(
 
 
 def _sgd_update(
-    step: Step, parameters: Weights, gradient: Weights, momentum: Weights
+    step: StepSettings, parameters: Weights, gradient: Weights, momentum: Weights
 ) -> tuple[Weights, Weights]:
     """Take a step of PyTorch's SGD. Returns the new parameters and momentum buffers."""
     optimizer = optax.chain(
@@ -123,7 +123,7 @@ def _sgd_update(
 
 
 def take_step(
-    step: Step, state: TrainState, images: Array, labels: Array
+    step: StepSettings, state: TrainState, images: Array, labels: Array
 ) -> tuple[TrainState, Array]:
     """Train on one batch. Also returns its mean cross-entropy and accuracy, before the update."""
     network = step.network
@@ -159,7 +159,7 @@ def take_step(
 
 @jax.jit
 def take_steps(
-    step: Step,
+    step: StepSettings,
     state: TrainState,
     images: Array,
     labels: Array,

@@ -11,7 +11,7 @@ from jaxperturb.attack.patch import Patch
 from jaxperturb.attack.patch_trial import PatchTrial
 from jaxperturb.attack.result import Attack
 from jaxperturb.defend.removal import Defence
-from jaxperturb.engine.loop import Optimized
+from jaxperturb.engine.fixed_steps import Optimized
 from jaxperturb.engine.result import SHOWN_IMAGES, Drawable, Result
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.scores import Scores

@@ -10,7 +10,7 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.defend.boxes import inside
+from jaxperturb.defend.boxes import box_masks
 from jaxperturb.defend.inpainter import paint
 from jaxperturb.io.images import sample_images
 from tests.helpers import assert_close, channels_first, channels_last, recorded_network
@@ -22,7 +22,7 @@ from torch_bridge.inpainters.lama import LaMa
 def test_the_default_fill_is_closer_to_the_truth_than_teleas():
     images = np.rint(sample_images((63, 81, 3), 16) * 255).astype(np.uint8)
     corners = np.random.default_rng(0).integers(-6, 50, (16, 2))
-    holes = inside(np.hstack([corners, corners + 20]), (63, 81), np)
+    holes = box_masks(np.hstack([corners, corners + 20]), (63, 81), np)
     ours = np.asarray(jp.fill_holes(np.where(holes[..., None], 0, images), holes))
     pairs = zip(images, holes.astype(np.uint8), strict=True)
     theirs = np.stack([cv2.inpaint(image, hole, 3, cv2.INPAINT_TELEA) for image, hole in pairs])
@@ -55,7 +55,7 @@ def test_a_recorded_network_is_reproduced(shared, tmp_path, name, prefix):
 @pytest.mark.parametrize("build", [lambda: DeepFill(3, 4), lambda: LaMa(3, 4, 1)])
 def test_the_fast_form_fills_an_odd_size_as_pytorch_does(build):
     module, images = build().eval().requires_grad_(False), sample_images((37, 43, 3), 2)
-    holes = inside(np.array([[30, 35, 37, 43], [2, 3, 9, 8]]), (37, 43), np)
+    holes = box_masks(np.array([[30, 35, 37, 43], [2, 3, 9, 8]]), (37, 43), np)
     both = np.pad(
         np.concatenate([images, holes[..., None]], 3), ((0, 0), (0, 3), (0, 5), (0, 0)), "symmetric"
     )

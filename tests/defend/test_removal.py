@@ -7,7 +7,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from benchmarks.patch_defence import as_jpeg, overlap
 from jaxperturb.attack.placement import disc
-from jaxperturb.defend.boxes import inside
+from jaxperturb.defend.boxes import box_masks
 from jaxperturb.defend.seams import Seams, best_rectangle
 from jaxperturb.io.images import sample_images
 from jaxperturb.ops.filters import blur
@@ -28,7 +28,7 @@ def test_a_square_is_boxed_to_the_pixel_and_only_it_is_filled(gullible, scenes, 
     defence = jp.remove_patch(gullible, patched)
     assert defence.found.all() and (defence.input_logits.argmax(1) == 1).all()
     assert np.abs(defence.box - BOXES).max() <= 1
-    outside = ~inside(np.asarray(defence.box), patched.shape[1:], np)
+    outside = ~box_masks(np.asarray(defence.box), patched.shape[1:], np)
     np.testing.assert_array_equal(defence.restored[outside], patched[outside])
     assert (defence.predictions == 0).all()
     assert_close(defence.logits, gullible(defence.restored))
@@ -93,7 +93,7 @@ def test_the_defended_model_has_the_defences_logits_and_the_fills_gradient(gulli
 
     @jax.jit
     def gradients(images):
-        holes = inside(defence.box, images.shape[1:])
+        holes = box_masks(defence.box, images.shape[1:])
         through = jax.grad(lambda x: (jp.remove_patch(gullible, x).restored * weights).sum())
         return through(images), jax.grad(lambda x: (jp.fill_holes(x, holes) * weights).sum())(
             images

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxperturb as jp
-from jaxperturb.engine import loop
+from jaxperturb.engine import fixed_steps as loop
 from jaxperturb.runtime import compilation as compiled
 from jaxperturb.runtime.compilation import compile_for
 from jaxperturb.runtime.devices import Capacity

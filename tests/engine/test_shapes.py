@@ -72,13 +72,14 @@ class RandomSearch(jp.AttackMethod):
         return task.image + jnp.where(flips, -side, side), (best, jnp.maximum(step.gain, best_gain))
 
 
-def test_an_attack_without_gradients_never_differentiates_the_model():
-    @jax.custom_vjp
-    def black_box(x):
-        return MODEL.apply(x)
+def test_an_attack_without_gradients_works_on_a_model_that_has_none():
+    def in_numpy(x):
+        return (np.asarray(x).reshape(len(x), -1) - 0.5) @ WEIGHTS
 
-    black_box.defvjp(lambda x: pytest.fail("differentiated"), lambda *_: None)
-    model = jp.Classifier(lambda x: black_box(x), input_shape=SHAPE)
+    def black_box(x):
+        return jax.pure_callback(in_numpy, jax.ShapeDtypeStruct((len(x), 2), jnp.float32), x)
+
+    model = jp.Classifier(black_box, input_shape=SHAPE)
     eps = np.where(np.arange(7) % 2, 0.9 * LEAST, 2 * LEAST + 0.001)
     result = RandomSearch(steps=400).attack(model, IMAGES, eps=eps)
     assert result.success.tolist() == (eps > LEAST).tolist()

@@ -20,7 +20,7 @@ from jaxperturb.io import label_tables
 from jaxperturb.io.datasets import sample_over_classes
 from jaxperturb.runs import sources
 from jaxperturb.runs.jobs.attack import AttackJob
-from jaxperturb.runs.run_folder import Share
+from jaxperturb.runs.run_folder import HostRank
 from jaxperturb.runs.runner import Observer, Plan, run_job
 from tests.helpers import channels_first, linear_model
 
@@ -121,7 +121,7 @@ def test_a_run_that_showed_an_npz_as_its_training_set_resumes(monkeypatch):
         source = sources.Source(_npz(x=PIXELS, y=LABELS))
         inputs = source.inputs(LINEAR, sources.Selection(), lambda size: ())
         job = AttackJob(LINEAR, jp.pgd, 0, {"eps": 0.3, "steps": 3})
-        plan = Plan(figures=0, save_every=12, share=Share(rank, 2))
+        plan = Plan(figures=0, save_every=12, share=HostRank(rank, 2))
         return run_job(job, inputs, plan, Observer()).folder
 
     with monkeypatch.context() as patch:

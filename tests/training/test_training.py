@@ -9,7 +9,7 @@ from torch.nn import functional
 import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.ops.training import dropout
-from jaxperturb.training.result import Figures
+from jaxperturb.training.result import EpochLog
 from jaxperturb.training.step import augment
 from tests.helpers import assert_close, channels_first
 from torch_bridge.loading.gabor_checkpoints import to_module
@@ -71,7 +71,7 @@ def test_adversarial_training_sees_harder_images():
 
 def test_a_training_shows_its_last_epoch_and_plots_its_log():
     start = jp.Training.start(jp.GaborNetwork("lenet", (18, 20, 1), 3))
-    log = Figures(0.1, 2.0, 1.5, 40.0, 50.0), Figures(0.1, 1.0, 0.75, 70.0, 80.0)
+    log = EpochLog(0.1, 2.0, 1.5, 40.0, 50.0), EpochLog(0.1, 1.0, 0.75, 70.0, 80.0)
     training = replace(start, epochs=5, log=log)
     assert repr(training) == "Training(lenet, 5 epochs, train loss 1, valid accuracy 80.00%)"
     curves = [line.get_xydata().tolist() for axes in training.plot().axes for line in axes.lines]

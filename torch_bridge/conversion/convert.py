@@ -18,7 +18,7 @@ from jaxperturb.model.heads import TaskName, make_head
 from torch_bridge.conversion.export import as_conversion_error, export
 from torch_bridge.conversion.lowering.builder import Builder, Shape, Value
 from torch_bridge.conversion.lowering.program import Lowerer
-from torch_bridge.conversion.modules import Scores, pixels_for
+from torch_bridge.conversion.modules import ScoresModule, pixels_for
 from torch_bridge.conversion.self_check import SelfCheck
 from torch_bridge.errors import ConversionError
 
@@ -83,7 +83,7 @@ def convert(
     make_head(task, tolerance)  # This reports a mistake in either before the slow trace.
     mean = per_channel("mean", mean, shape)
     std = per_channel("std", std, shape)
-    scores = Scores(module, output)
+    scores = ScoresModule(module, output)
     if getattr(scores.module, "num_classes", None) == 0 and task != "regression":
         raise ConversionError(
             "The module is a backbone without a head (num_classes is 0), so its outputs are "
@@ -116,7 +116,7 @@ def _check_input_shape(input_shape: Sequence[int]) -> Shape:
 
 
 def _trace_and_lower(
-    scores: Scores, shape: Shape, mean: Sequence[float], std: Sequence[float]
+    scores: ScoresModule, shape: Shape, mean: Sequence[float], std: Sequence[float]
 ) -> Lowerer:
     """Lower a trace that has the module's scores and the module's gradient.
 

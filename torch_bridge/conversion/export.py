@@ -16,7 +16,7 @@ from torch_bridge.conversion.constant_reads import RecordedReads, ReplayReads
 from torch_bridge.conversion.custom_gradients import DetachUnderNoGrad, tracing_backward
 from torch_bridge.conversion.lowering.program import data_inputs, is_structural
 from torch_bridge.conversion.lowering.registry import find_lowering
-from torch_bridge.conversion.modules import Scores, evaluating, example_input, pick_scores
+from torch_bridge.conversion.modules import ScoresModule, evaluating, example_input, pick_scores
 from torch_bridge.conversion.precision import consistent_cudnn_flags
 from torch_bridge.errors import ConversionError
 
@@ -24,7 +24,7 @@ from torch_bridge.errors import ConversionError
 class _ScoresUnderModes(nn.Module):
     """Enters function modes within `forward`, as they must lie inside those of `torch.export`."""
 
-    def __init__(self, scores: Scores, modes: Sequence[TorchFunctionMode]) -> None:
+    def __init__(self, scores: ScoresModule, modes: Sequence[TorchFunctionMode]) -> None:
         super().__init__()
         # Holding `scores` itself would add a level to the names of all weights and submodules.
         self.module = scores.module
@@ -57,7 +57,7 @@ def as_conversion_error(
 
 
 def export(
-    scores: Scores,
+    scores: ScoresModule,
     input_shape: tuple[int, ...],
     constant_reads: RecordedReads,
     autograd_functions: Sequence[type[Function]] | None = None,

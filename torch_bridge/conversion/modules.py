@@ -74,7 +74,7 @@ def pick_scores(output: Any, key: int | str | None) -> torch.Tensor:
     return candidates[0]
 
 
-class Scores(nn.Module):
+class ScoresModule(nn.Module):
     """Wraps a module so that it returns only its class scores. See `pick_scores` for `output`."""
 
     def __init__(self, module: nn.Module, output: int | str | None = None) -> None:
@@ -103,7 +103,7 @@ class _RecordLastActivation(TorchFunctionMode):
         return result
 
 
-class Logits(Scores):
+class LogitsModule(ScoresModule):
     """Wraps a module so that it returns the same (N, classes) logits as its converted form.
 
     As in `convert`, a final softmax or sigmoid is dropped, and one binary score z becomes (0, z).

@@ -21,7 +21,7 @@ from torch_bridge.conversion.constant_reads import RecordedReads, RecordReads
 from torch_bridge.conversion.custom_gradients import find_autograd_functions
 from torch_bridge.conversion.interpreter import CallId, ProgramInterpreter, safe_to_run
 from torch_bridge.conversion.lowering.program import describe_module
-from torch_bridge.conversion.modules import Scores, evaluating
+from torch_bridge.conversion.modules import ScoresModule, evaluating
 from torch_bridge.conversion.precision import full_float32
 from torch_bridge.errors import ConversionError
 from torch_bridge.report import LOOSEST_GRADIENT_TOLERANCE, image_errors, largest_error
@@ -144,7 +144,7 @@ class SelfCheck:
         constant_reads: What the module read from tensors that do not depend on the image.
     """
 
-    def __init__(self, scores: Scores, images: Tensor) -> None:
+    def __init__(self, scores: ScoresModule, images: Tensor) -> None:
         self._scores = scores
         self._images = images
         self._tolerance = max(1e-4, 8 * torch.finfo(images.dtype).eps)

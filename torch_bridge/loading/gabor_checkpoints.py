@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from jaxperturb import Classifier, GaborNetwork, Recipe, Training
 from jaxperturb.gabor.network import Weights, find_network, is_network
 from jaxperturb.io.files import PathLike, replacing
-from jaxperturb.training.result import Figures
+from jaxperturb.training.result import EpochLog
 from jaxperturb.types import Json
 from torch_bridge.loading.checkpoints import read_checkpoint
 from torch_bridge.loading.source import Request, Source
@@ -132,7 +132,7 @@ def load_checkpoint(
         momentum,
         epochs=int(checkpoint.get("epoch", 0)),
         steps=metadata.get("steps", max(counters, default=0)),
-        log=tuple(Figures(*row) for row in metadata.get("log", ())),
+        log=tuple(EpochLog(*row) for row in metadata.get("log", ())),
         best_accuracy=float(checkpoint.get("best_acc", 0)),
     )
     return training, metadata.get("settings", {})

@@ -14,7 +14,7 @@ from jaxperturb.checks import check_images
 from jaxperturb.io.images import sample_images
 from jaxperturb.model.graph import Graph
 from jaxperturb.types import Images
-from torch_bridge.conversion.modules import Logits, evaluating
+from torch_bridge.conversion.modules import LogitsModule, evaluating
 from torch_bridge.conversion.precision import full_float32
 from torch_bridge.reference import Normalized
 from torch_bridge.report import (
@@ -140,7 +140,7 @@ def pixel_module(
     """Wrap `module` so that, like `model`, it takes pixels in [0, 1] and returns logits."""
     # Without an input shape the model cannot tell its head. A single score then counts as binary.
     task = model.head().task if model.input_shape else None
-    return Normalized(Logits(module, output, task), model.mean, model.std)
+    return Normalized(LogitsModule(module, output, task), model.mean, model.std)
 
 
 def without_ties(pixels: np.ndarray) -> np.ndarray:

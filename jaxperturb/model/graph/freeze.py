@@ -27,7 +27,7 @@ def freeze(
     device: jax.Device,
     *,
     long_job: bool,
-    alone: bool = False,
+    single_image: bool = False,
     bfloat16: bool = False,
     layers: Collection[str] = (),
 ) -> tuple[Graph, dict[str, Array]]:
@@ -40,7 +40,7 @@ def freeze(
         weights: Its weights, which must not be traced.
         device: The device that the form will run on.
         long_job: Whether to use kernels that run faster but compile more slowly.
-        alone: Whether to choose the kernels for one image at a time.
+        single_image: Whether to choose the kernels for one image at a time.
         bfloat16: Whether convolutions and matrix products run in bfloat16, on XLA's own kernels.
         layers: The names of layers that must remain, even if that prevents an optimisation.
 
@@ -55,7 +55,7 @@ def freeze(
         _use_bfloat16(rewrite)
     elif device.platform == "cpu":
         use_planar_kernels(rewrite)
-        workload = Workload(long_job, images=1) if alone else Workload(long_job)
+        workload = Workload(long_job, images=1) if single_image else Workload(long_job)
         _use_frozen_kernels(rewrite, workload)
         _use_custom_vjps(rewrite)
     rewrite.prune()

@@ -35,7 +35,7 @@ class Layer(NamedTuple):
     order: tuple[int, ...]
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """An operation that depends on the image, in a converted model or in a JAX function.
 
     Attributes:
@@ -88,7 +88,7 @@ class Graph:
         """The shape of the input and of each node, by name, without the batch axis."""
         return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
 
-    def value_count(self, weights: Mapping[str, Array]) -> int:
+    def activation_count(self, weights: Mapping[str, Array]) -> int:
         """Count the values in one image's activations, with a Gabor layer's filter responses."""
         count = sum(prod(shape) for shape in self.shapes.values())
         for node in self.nodes:
@@ -98,8 +98,8 @@ class Graph:
                 count += prod(node.shape[:2]) * len(mixing)
         return count
 
-    def dataflow(self, weights: Mapping[str, Array]) -> tuple[Step, ...]:
-        """Describe each node as a `Step`, which is how a JAX function is described too."""
+    def dataflow(self, weights: Mapping[str, Array]) -> tuple[Operation, ...]:
+        """Describe each node as a `Operation`, which is how a JAX function is described too."""
 
         def full_shape(name: str) -> tuple[int, ...]:
             return weights[name].shape if name in weights else (1, *self.shapes[name])
@@ -111,7 +111,9 @@ class Graph:
             if node.op == "concatenate":
                 parts = tuple(full_shape(str(name))[node.setting("axis")] for name in node.inputs)
             plain_op = node.op.split("_")[-1]  # a fast form has a prefix, as in "frozen_conv"
-            steps.append(Step(node.name, inputs, node.shape, _STEP_KINDS.get(plain_op, ""), parts))
+            steps.append(
+                Operation(node.name, inputs, node.shape, _STEP_KINDS.get(plain_op, ""), parts)
+            )
         return tuple(steps)
 
     def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:

@@ -16,7 +16,7 @@ from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL, PATCH
-from jaxperturb.io.patches import load_patch, patch_picture, save_patch, training_images
+from jaxperturb.io.patches import load_patch, patch_picture, save_patch, training_checksums
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs.batches import read_batch
 from jaxperturb.runs.fingerprints import checksum, fingerprint
@@ -32,7 +32,6 @@ from jaxperturb.runs.job import (
     ids_of,
     target_text,
 )
-from jaxperturb.runs.jobs.format_1_changes import defence_changed
 from jaxperturb.runtime.chunks import take_rows
 from jaxperturb.types import Labels, Progress
 from jaxperturb.viz import panels, pictures
@@ -100,7 +99,7 @@ class PatchJob(Job):
         # The images are known by their checksums, so a later trial of the saved patch knows them.
         if saved:
             self.patch = load_patch(saved, None if self.goal is None else self.goal[0])
-            self.trained_on = training_images(saved)
+            self.trained_on = training_checksums(saved)
             options = {}
         else:
             self.trained_on = {checksum(item) for item in examples}
@@ -145,9 +144,6 @@ class PatchJob(Job):
             f"{target_text(settings['target'])}, trained {where}{against} in "
             f"{settings['steps']} steps."
         )
-
-    def changed_since_format_1(self) -> str | None:
-        return defence_changed(self.model) if self.settings["defended"] else None
 
     def completed(self, row: Row) -> Row:
         return {"already": row["prediction"] == row["target"], **row}

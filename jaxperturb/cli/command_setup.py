@@ -18,7 +18,7 @@ from jaxperturb.model.classes import short_name
 from jaxperturb.runs.batches import OK, Failure
 from jaxperturb.runs.boxes import BoxFile
 from jaxperturb.runs.job import Job
-from jaxperturb.runs.run_folder import Share, check_destination
+from jaxperturb.runs.run_folder import HostRank, check_destination
 from jaxperturb.runs.runner import Observer, Plan, run_job
 from jaxperturb.runs.sources import classes_of
 
@@ -50,7 +50,7 @@ def wordnet_ids(class_count: int) -> Sequence[str]:
     return ids(class_count)
 
 
-class FolderRun:
+class CommandSetup:
     """Loads a command's model and inputs from its options, and then runs a job on them.
 
     The input files and the output folder are checked first, since a model takes long to load.
@@ -71,7 +71,7 @@ class FolderRun:
         needs_labels: bool = False,
     ) -> None:
         cluster = Cluster.parse(run.cluster)
-        share = Share(cluster.rank, cluster.hosts)
+        share = HostRank(cluster.rank, cluster.hosts)
         self.plan = Plan(
             run.out, run.overwrite, run.figures, run.save_every, share, source.describe()
         )

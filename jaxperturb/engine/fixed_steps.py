@@ -176,7 +176,7 @@ class FixedStepMethod(Method):
         schedule = plan(count, samples, model.capacity(tasks.image.shape[1:]), chunk_size)
         frozen = model.frozen(
             long_job=count * samples * steps >= LONG_JOB,
-            alone=schedule.chunk * schedule.group == 1,
+            single_image=schedule.chunk * schedule.group == 1,
             bfloat16=model.searches_in_bfloat16,
         )
         programs, finished, steps_done = Programs(), [], 0
