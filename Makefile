@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
-# `make EXTRAS=dev,cuda test` on a machine with an NVIDIA GPU
-EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow test-docs test-wheel lint benchmark
+# With an NVIDIA card this is the extra that uses it. CUDA 13 needs driver 580 and a Turing card.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
+comma := ,
+EXTRAS ?= dev$(if $(CUDA),$(comma)$(CUDA))
+# The extras are in its name, so that other extras install again.
+INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-install: $(VENV)/.installed
+.PHONY: install demo test test-slow test-as-gpu test-docs test-wheel lint benchmark gpu-compile gpu-report
 
-$(VENV)/.installed: pyproject.toml benchmarks/peers.txt
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	$(BIN)/python -m pip install --quiet --no-deps --requirement benchmarks/peers.txt
@@ -22,6 +28,12 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 -m slow
+
+# Gives the CPU a card's schedule, kernels and TF32. `make test-as-gpu AS_GPU=tests` runs all of it.
+AS_GPU ?= tests/gpu tests/engine tests/attack tests/explain/test_goldens.py tests/test_bfloat16.py \
+	tests/bridge/test_lowerings.py tests/runs/test_runs.py
+test-as-gpu: install
+	$(BIN)/pytest -q --numprocesses 2 --as-gpu -m "not slow and not docs" $(AS_GPU)
 
 # Runs every Python block and command in the README and docs/ as written, and
 # each docstring's example.
@@ -40,3 +52,13 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.table
+
+# Needs no card. JAX's CUDA plugin gets an environment of its own, as it complains without one.
+GPU_VENV ?= .venv-h100
+gpu-compile:
+	$(MAKE) install VENV=$(GPU_VENV) EXTRAS=cuda
+	$(GPU_VENV)/bin/python -m benchmarks.gpu.compile $(ARGS)
+
+# Installs nothing. It takes the project's environment if there is one, and otherwise $(PYTHON).
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu.report $(ARGS)

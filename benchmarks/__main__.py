@@ -15,7 +15,7 @@ from benchmarks.cases import CASES
 from benchmarks.measure import match_frameworks, measure
 from benchmarks.workload import Workload
 from jaxperturb.cli.options import fractions
-from jaxperturb.runtime.devices import default_device
+from jaxperturb.ops.backend import default_device
 from jaxperturb.runtime.threads import usable_cores
 from jaxperturb.types import Json
 
@@ -36,7 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--random-weights", action="store_true", help="download nothing")
     add("--images", help="a folder, or a data set such as mnist; by default crops of a sample")
     add("--data", type=Path, help="where that data set is")
-    add("--count", type=int, help="how many images to attack or train on")
+    add("--count", type=int, help="how many images, instead of each case's own number")
+    add("--steps", type=int, help="how many steps, instead of each case's own number")
     add("--eps", nargs="+", default=[], help="the attacks' radii, such as 1/255")
     add("--device", choices=["cpu", "gpu"], help="by default JAX's own choice")
     add("--repeats", type=int, default=5, help="0 reports the run that is checked")
@@ -70,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     if arguments.device:
         # Through the environment too, for the processes that time first calls.
-        os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda"}[arguments.device]
+        os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu"}[arguments.device]
         jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     match_frameworks()
     record: dict[str, Json] = {
@@ -90,6 +91,7 @@ def main(argv: list[str] | None = None) -> None:
             image_source=arguments.images,
             data_root=arguments.data,
             count=arguments.count,
+            steps=arguments.steps,
             eps=tuple(fractions("eps", arguments.eps)),
         )
         for case in arguments.cases:

@@ -13,6 +13,7 @@ from benchmarks.case import OURS, Call, Case, Contender, Output, require_close
 from benchmarks.tuning import VARIANTS, Tuner
 from benchmarks.workload import Workload
 from torch_bridge import reference
+from torch_bridge.conversion.precision import full_float32
 from torch_bridge.reference.grad_cam import CamLayer
 from torch_bridge.validation.cam_layer import default_cam_layer
 
@@ -22,6 +23,11 @@ def _find_layer(workload: Workload, module: nn.Module) -> CamLayer:
     name, call, to_map = default_cam_layer(workload.model)
     paths = [path for path, _ in module.named_modules() if path.endswith(f".{name}")]
     return CamLayer(layer=module.get_submodule(min(paths, key=len)), call=call, to_map=to_map)
+
+
+def _like_ours(call: Call, pixels: Tensor) -> Call:
+    """Our maps come from full float32, so on a card the other side gets no TF32 either."""
+    return full_float32()(call) if pixels.is_cuda else call
 
 
 def reference_contenders(
@@ -36,12 +42,13 @@ def reference_contenders(
     def set_up(tune: Tuner) -> Call:
         module = tune(workload.module, pixels[:1])
         where = _find_layer(workload, module)
-        return lambda: torch.as_tensor(function(module, pixels, **where)).cpu()
+        return _like_ours(lambda: torch.as_tensor(function(module, pixels, **where)).cpu(), pixels)
 
     return {name: partial(set_up, tune) for name, tune in VARIANTS.items() if name != "compiled"}
 
 
 def grad_cam(workload: Workload, count: int) -> Case:
+    count = workload.count or count
     images = workload.images(count)
     pixels = workload.tensor(images)
 
@@ -54,7 +61,7 @@ def grad_cam(workload: Workload, count: int) -> Case:
         module = copy.deepcopy(workload.module).requires_grad_()  # it fails on frozen weights
         where = _find_layer(workload, module)
         explainer = GradCAM(module, [where["layer"]], reshape_transform=where["to_map"])
-        return lambda: explainer(pixels, None)
+        return _like_ours(lambda: explainer(pixels, None), pixels)
 
     def check(maps: dict[str, Output]) -> None:
         for name, saliency in maps.items():

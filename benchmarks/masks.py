@@ -23,7 +23,7 @@ def _mask_case(
     steps: int,
 ) -> Case:
     """Time `explain` beside `explain_in_torch`. The check takes one step of `method`."""
-    steps = workload.steps or steps
+    count, steps = workload.count or count, workload.steps or steps
     images = workload.images(count)
     pixels = workload.tensor(images)
     targets = workload.module(pixels).argmax(1)

@@ -20,7 +20,8 @@ from benchmarks.case import OURS, Call
 from benchmarks.cases import CASES
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
-from jaxperturb.runtime.devices import MEGABYTE, default_device
+from jaxperturb.ops.backend import default_device
+from jaxperturb.runtime.devices import MEGABYTE
 from jaxperturb.types import Json
 
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.io.images import sample_images
 from jaxperturb.io.inputs import find_inputs
-from jaxperturb.runtime.devices import default_device
+from jaxperturb.ops.backend import default_device
 from torch_bridge.conversion.modules import ScoresModule
 from torch_bridge.loading.datasets import load_dataset
 from torch_bridge.loading.random_weights import randomize

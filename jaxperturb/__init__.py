@@ -2,6 +2,8 @@
 
 from lazy_loader import attach_stub
 
+__version__ = "0.1.0"
+
 # The names are in __init__.pyi. Each is imported on first use, so that --help does not load JAX.
 __getattr__, _, _names = attach_stub(__name__, __file__)
 # Flax is optional, and only GaborLayer needs it.

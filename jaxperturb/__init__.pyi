@@ -75,3 +75,5 @@ from .training.epochs import train as train
 from .training.result import Training as Training
 from .training.settings import Recipe as Recipe
 from .viz.panels import contact_sheet as contact_sheet
+
+__version__: str

@@ -29,6 +29,10 @@ class NotFiniteError(FloatingPointError, ValueError):
         return "{} for image {}.".format(*self.args)
 
 
+class EightBit(np.ndarray):
+    """uint8 pixels. The type tells them from a user's other bytes, which must stay as they are."""
+
+
 def is_traced(*trees: object) -> bool:
     """Whether any of these values is being traced by `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
@@ -81,6 +85,9 @@ def check_image_shape(shape: Sequence[int], expected: Sequence[int] | None) -> N
 
 
 def _check_range(pixels: np.ndarray) -> None:
+    # Read as integers, the floats from 0 to 1 come before all others. That takes one pass, not two.
+    if pixels.view(np.uint32).max() <= np.float32(1).view(np.uint32):
+        return
     low, high = pixels.min(), pixels.max()
     if not (isfinite(low) and isfinite(high)):
         raise ValueError("The images hold NaN or infinite values.")
@@ -98,6 +105,11 @@ def _check_range(pixels: np.ndarray) -> None:
 
 def check_images(images: Images, expected: Sequence[int] | None) -> np.ndarray:
     """Return floats or uint8 as a float32 (N, H, W, C) array in [0, 1], or say why they are not."""
+    return as_floats(check_compact_images(images, expected))
+
+
+def check_compact_images(images: Images, expected: Sequence[int] | None) -> np.ndarray:
+    """Like `check_images`, but uint8 is returned as `EightBit`, which is a quarter of the size."""
     if is_traced(images):
         raise TypeError(
             "This function runs on the host, and cannot be traced. Under jit, vmap or grad, use "
@@ -113,7 +125,7 @@ def check_images(images: Images, expected: Sequence[int] | None) -> np.ndarray:
         raise ValueError(f"Images have shape (N, H, W, C), not {array.shape}.{hint}")
     check_image_shape(array.shape, expected)
     if array.dtype == np.uint8:
-        return array / np.float32(255)
+        return array.view(EightBit)
     if array.dtype.kind in "iub":
         raise TypeError(f"Images are floats in [0, 1] or uint8, not {array.dtype}.")
     array = array.astype(np.float32, copy=False)
@@ -121,8 +133,21 @@ def check_images(images: Images, expected: Sequence[int] | None) -> np.ndarray:
     return array
 
 
+def as_floats(pixels: object) -> np.ndarray:
+    """Return checked pixels, which are floats or uint8, as floats on the host."""
+    array = np.asarray(pixels)
+    return array / np.float32(255) if array.dtype == np.uint8 else array
+
+
+def levels_to_pixels(levels: jax.Array) -> jax.Array:
+    """Divide uint8 by 255. A table gives NumPy's quotients, which XLA may round differently."""
+    return jnp.take(as_floats(np.arange(256, dtype=np.uint8)), levels, mode="clip")
+
+
 def is_8_bit(pixels: np.ndarray) -> np.ndarray:
     """For each image, whether a PNG can hold it."""
+    if pixels.dtype == np.uint8:
+        return np.ones(len(pixels), bool)
     levels = pixels.reshape(len(pixels), -1) * 255
     return np.abs(levels - np.rint(levels)).max(1) < 1e-4
 

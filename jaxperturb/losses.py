@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxperturb.ops.indexing import pick
 from jaxperturb.ops.nonsmooth import absolute, absolute_power
 
 # The denominator of the DLR loss reads this many of the largest logits.
@@ -72,7 +73,7 @@ def log_odds(logits: Array, target: ArrayLike) -> Array:
         >>> print(jp.losses.probability(logits, 0), jp.losses.log_odds(logits, 0))
         1.0 50.0
     """
-    return logits[target] - jax.nn.logsumexp(without(logits, target))
+    return pick(logits, target) - jax.nn.logsumexp(without(logits, target))
 
 
 def margin(logits: Array, target: ArrayLike) -> Array:
@@ -91,7 +92,7 @@ def margin(logits: Array, target: ArrayLike) -> Array:
         >>> print(jp.losses.margin(jnp.array([1.0, 3.5, 2.0]), 1))
         1.5
     """
-    return logits[target] - logits[without(logits, target).argmax()]
+    return pick(logits, target) - pick(logits, without(logits, target).argmax())
 
 
 def targeted_dlr(logits: Array, label: ArrayLike, target: ArrayLike) -> Array:
@@ -116,11 +117,11 @@ def targeted_dlr(logits: Array, label: ArrayLike, target: ArrayLike) -> Array:
         >>> print(jp.losses.targeted_dlr(logits, label=0, target=1))
         -0.25
     """
-    difference = logits[target] - logits[label]
+    difference = pick(logits, target) - pick(logits, label)
     if len(logits) < _DLR_CLASSES:
         return difference
     _, top_classes = lax.top_k(lax.stop_gradient(logits), _DLR_CLASSES)
-    first, _, third, fourth = logits[top_classes]
+    first, _, third, fourth = (pick(logits, index) for index in top_classes)
     spread = first - (third + fourth) / 2
     return difference / jnp.where(spread > 0, spread, 1)
 

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 # PyTorch shares the card with JAX in these tests.
@@ -16,10 +17,11 @@ from hypothesis import HealthCheck, Phase, settings
 
 import jaxperturb as jp
 import torch_bridge as tb
+from benchmarks.gpu.emulation import as_gpu, with_tf32
+from jaxperturb.ops.backend import default_device, full_float32, is_gpu
 from jaxperturb.runtime import compilation as compiled
 from tests.helpers import tiny_module
 
-jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 torch.backends.cudnn.allow_tf32 = False
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -34,6 +36,32 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-gpu", action="store_true", help="give the CPU a card's schedule, kernels and TF32"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _as_gpu_if_asked(request):
+    if not request.config.getoption("--as-gpu") or is_gpu(default_device()):
+        yield
+        return
+    with as_gpu(largest_chunk=16), with_tf32():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _device_and_precision_as_marked(request):
+    marks, on_gpu = {mark.name for mark in request.node.iter_markers()}, is_gpu(default_device())
+    if "cpu" in marks and on_gpu:
+        pytest.skip("it is about the CPU's kernels or schedule")
+    if "gpu" in marks and not on_gpu:
+        pytest.skip("it needs a card, or --as-gpu")
+    with full_float32() if "float32" in marks and on_gpu else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

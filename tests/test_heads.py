@@ -117,7 +117,7 @@ def test_a_patch_reaches_a_label_or_a_value_and_is_saved_with_it(request, task, 
 
 
 def test_a_regression_is_attacked_only_with_a_tolerance(regression):
-    with pytest.raises(ValueError, match="tolerance="):
+    with pytest.raises(ValueError, match="`tolerance` beside `task`"):
         jp.pgd(regression.with_task("regression"), IMAGE)
 
 

@@ -4,6 +4,7 @@
 the result. `to_images` and `to_batch` carry images across, and `to_torch` takes a Classifier back.
 """
 
+from jaxperturb.environment import leave_memory_for_pytorch
 from torch_bridge.conversion.convert import convert
 from torch_bridge.conversion.lowering.custom import register_lowering
 from torch_bridge.errors import ConversionError, UnsupportedOperatorError
@@ -14,6 +15,9 @@ from torch_bridge.loading.load import load, load_source
 from torch_bridge.tensors import to_batch, to_images, to_jax, to_tensor
 from torch_bridge.torch_module import to_torch
 from torch_bridge.validation.parity import Parity, compare
+
+# JAX reads this when it makes its first array, which no import does.
+leave_memory_for_pytorch()
 
 __all__ = [
     "ConversionError",

@@ -12,8 +12,8 @@ import torch
 
 from jaxperturb.checks import check_images, round_to_8_bit
 from jaxperturb.model.classifier import Classifier, per_channel
-from jaxperturb.runtime.devices import default_device
-from jaxperturb.types import Images
+from jaxperturb.ops.backend import default_device, is_gpu
+from jaxperturb.types import AnyArray, Images
 
 # One number for all channels, or one for each.
 PerChannel = float | Sequence[float] | np.ndarray | torch.Tensor
@@ -44,24 +44,42 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
         >>> tb.to_jax(torch.arange(3.0))
         Array([0., 1., 2.], dtype=float32)
     """
-    jax_device = default_device()
-    stays_on_gpu = tensor.is_cuda and jax_device.platform == "gpu"
+    card = card_of(tensor)
     # JAX takes only compact strides, and assumes that the memory never changes.
     compact_copy = torch.empty(
-        tensor.shape, dtype=tensor.dtype, device=tensor.device if stays_on_gpu else "cpu"
+        tensor.shape, dtype=tensor.dtype, device=tensor.device if card else "cpu"
     ).copy_(tensor.detach())
-    array = jnp.from_dlpack(compact_copy)
-    return array if stays_on_gpu else jax.device_put(array, jax_device)
+    if card:
+        with torch.cuda.device(tensor.device):  # PyTorch exports only from its current card
+            return jnp.from_dlpack(compact_copy)
+    if is_gpu(default_device()):  # DLPack would need JAX's CPU backend, which may be off
+        return jax.device_put(_to_numpy(compact_copy))
+    return jax.device_put(jnp.from_dlpack(compact_copy), default_device())
 
 
-def to_tensor(array: jax.Array) -> torch.Tensor:
+def card_of(tensor: torch.Tensor) -> jax.Device | None:
+    """Return JAX's device for the tensor's card, or None unless both frameworks use that card."""
+    if not (tensor.is_cuda and default_device().platform == "gpu"):
+        return None
+    cards = jax.local_devices(backend="gpu")
+    return next((card for card in cards if card.local_hardware_id == tensor.device.index), None)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:  # which PyTorch cannot hand to NumPy by itself
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.numpy()
+
+
+def to_tensor(array: AnyArray) -> torch.Tensor:
     """Copy a JAX array to PyTorch through DLPack. For a batch of images, see `to_batch`.
 
     Args:
         array: Of any shape.
 
     Returns:
-        A tensor with the same shape and values, on the same device.
+        A tensor with the same shape and values. It is on the same device if PyTorch has that, and
+        otherwise on the CPU.
 
     Example:
         >>> import jax.numpy as jnp
@@ -69,7 +87,20 @@ def to_tensor(array: jax.Array) -> torch.Tensor:
         >>> tb.to_tensor(jnp.arange(3.0)).cpu()
         tensor([0., 1., 2.])
     """
-    return torch.from_dlpack(array).clone()
+    if isinstance(array, jax.Array):
+        device, *others = array.devices()
+        if not others and not is_gpu(device):
+            return torch.from_dlpack(array).clone()
+        if not others and device.platform == "gpu" and torch.cuda.is_available():
+            with torch.cuda.device(device.local_hardware_id):
+                tensor = torch.from_dlpack(array).clone()
+                # Otherwise XLA could use the array's memory again before the copy is made.
+                torch.cuda.current_stream().synchronize()
+            return tensor
+    on_host = np.array(array)
+    if on_host.dtype == jnp.bfloat16:
+        return torch.from_numpy(on_host.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(on_host)
 
 
 def to_images(

@@ -1,9 +1,10 @@
 """`to_torch`: a Classifier as a PyTorch module, for tools that take only those."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
@@ -13,9 +14,12 @@ from jaxperturb import Classifier
 from jaxperturb.model.classifier import LONG_JOB
 from jaxperturb.model.inputs import check_model
 from jaxperturb.ops.noise import sample_keys
-from jaxperturb.runtime.chunks import map_chunks
-from jaxperturb.runtime.devices import device_of
-from torch_bridge.tensors import to_jax, to_tensor
+from jaxperturb.runtime.chunks import map_chunks, take_chunk
+from jaxperturb.runtime.compilation import Jitted, Programs
+from jaxperturb.runtime.devices import Capacity, device_of
+from jaxperturb.runtime.memory import within_memory
+from jaxperturb.runtime.schedule import plan
+from torch_bridge.tensors import card_of, to_jax, to_tensor
 
 
 def to_torch(model: Classifier) -> nn.Module:
@@ -115,12 +119,25 @@ def _backward(shared: tuple[Classifier, Array], chunk: tuple[Array, Array, Array
 
 def _crosses_by_dlpack(x: Tensor) -> bool:
     """Host tensors go through NumPy instead, where a new batch size needs no compilation."""
-    return x.is_cuda
+    return card_of(x) is not None
 
 
-def _run(
-    function: Callable[..., Array], model: Classifier, seed: int, x: Tensor, *others: Tensor
-) -> Tensor:
+def _map_on_device(function: Jitted, shared: tuple, arrays: tuple, estimate: Capacity) -> Array:
+    """Like `map_chunks`, for arrays that are on the model's device and stay there."""
+    count, chunks = len(arrays[0]), list[Array]()
+
+    def remaining_chunks(capacity: Capacity) -> Iterator[Array]:
+        size = plan(count, 1, capacity).chunk
+        starts = range(sum(map(len, chunks)), count, size)
+        parts = ((take_chunk(arrays, start, size),) for start in starts)
+        return Programs(capacity).in_turn(function, (shared,), parts)
+
+    for chunk in within_memory(estimate._replace(lanes=1, devices=()), remaining_chunks):
+        chunks.append(chunk.block_until_ready())
+    return jnp.concatenate(chunks)[:count]
+
+
+def _run(function: Jitted, model: Classifier, seed: int, x: Tensor, *others: Tensor) -> Tensor:
     """Run `_forward` or `_backward` in chunks. The result has the type and device of `x`."""
     frozen = model.frozen(long_job=len(x) >= LONG_JOB)
     device = device_of(frozen)
@@ -130,7 +147,7 @@ def _run(
     tensors = [tensor.detach().float() for tensor in (x, *others)]
     if _crosses_by_dlpack(x):
         arrays = jax.device_put((ids, *map(to_jax, tensors)), device)
-        result = to_tensor(map_chunks(function, shared, arrays, capacity, on_device=True))
+        result = to_tensor(_map_on_device(function, shared, arrays, capacity))
     else:
         arrays = (ids, *(tensor.numpy(force=True) for tensor in tensors))
         result = torch.from_numpy(map_chunks(function, shared, arrays, capacity))

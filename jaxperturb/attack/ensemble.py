@@ -9,11 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from jaxperturb import registry
-from jaxperturb.attack.attacker import Attacker, Best
+from jaxperturb.attack.attacker import Attacker
+from jaxperturb.attack.best import Best
 from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.norms import NORMS
 from jaxperturb.attack.result import Attack, succeeds
-from jaxperturb.checks import check_choice
+from jaxperturb.checks import as_floats, check_choice
 from jaxperturb.engine.declaration import Declaration, declaration_of
 from jaxperturb.engine.settings import Settings
 from jaxperturb.model.classifier import Classifier
@@ -88,7 +89,7 @@ class _Call:
             settings = self.attack.for_rows(self.settings, len(attacker.ids), rows)
             result = self.attack.call(
                 self.model,
-                np.asarray(attacker.tasks.image[rows]),
+                as_floats(attacker.tasks.image[rows]),
                 attacker.tasks.target[rows],
                 ids=attacker.ids[rows],
                 progress=progress,
@@ -106,7 +107,7 @@ class _Call:
             return
         results = self._results(attacker, eps, rows, progress)
         adversarial = pixels_for(self.model, [result.adversarial for result in results])
-        distance = NORMS[norm].sizes(adversarial - np.asarray(tasks.image[rows]))
+        distance = NORMS[norm].sizes(adversarial - as_floats(tasks.image[rows]))
         is_within = distance <= eps * (1 + _RELATIVE_ROUNDING) + _ABSOLUTE_ROUNDING
         # To leave these examples out in silence would make the model look robust.
         if "eps" in self.attack.settings and not is_within.all():

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.attack.attacker import Attacker, Best
+from jaxperturb.attack.attacker import Attacker
+from jaxperturb.attack.best import Best
 from jaxperturb.attack.norms import NORMS
 from jaxperturb.attack.result import succeeds
 from jaxperturb.ops.noise import sample_keys

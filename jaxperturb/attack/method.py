@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxperturb.attack.attacker import Record
-from jaxperturb.attack.norms import NORMS, Norm, NormName
+from jaxperturb.attack.best import Record
+from jaxperturb.attack.norms import LEVELS, NORMS, Norm, NormName
 from jaxperturb.attack.result import Attack
 from jaxperturb.attack.run import run_attack
-from jaxperturb.checks import check_choice, check_count, check_number
+from jaxperturb.checks import check_choice, check_count, check_number, levels_to_pixels
 from jaxperturb.engine.method import State, Terms, strongly_typed
 from jaxperturb.engine.search import SearchMethod
 from jaxperturb.engine.settings import MAX_STEPS, EachImage
@@ -288,6 +288,7 @@ class AttackMethod(SearchMethod):
         record = Record(
             best=jnp.where(is_better, x, record.best),
             score=jnp.where(is_better, score, record.score),
+            claims_success=jnp.where(is_better, self.has_won(terms), record.claims_success),
             points=record.points + 1,
             won=won,
             nonfinite=record.nonfinite | ~jnp.isfinite(gradient_size + gain),
@@ -305,7 +306,11 @@ class AttackMethod(SearchMethod):
     def outcome(self, state: State) -> Record:
         """The record, with the adversarial image as `best`."""
         record, _ = state.optimizer_state
-        return record._replace(best=self.finish(record.best, state.task))
+        best = self.finish(record.best, state.task)
+        if self.quantize:  # exactly the floats that its PNG is read as
+            best = levels_to_pixels(jnp.round(best * LEVELS).astype(jnp.uint8))
+        (distance,) = self.ball.sizes(materialize((best - state.task.image).ravel())[None])
+        return record._replace(best=best, distance=distance)
 
 
 @pytree

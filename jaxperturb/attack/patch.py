@@ -289,4 +289,4 @@ def train_patch(
         head=optimized.head,
         class_names=model.class_names,
     )
-    return (patches if is_list or corners is not None else patches[0]).on_device()
+    return (patches if is_list or corners is not None else patches[0]).as_jax()

@@ -126,4 +126,4 @@ def try_patch(
     head = model.head(pixels.shape[1:])
     predictions, success = head.predict(logits), head.agrees(logits, targets)
     trial = PatchTrial(patched, box, logits, predictions, success, **origin(model, pixels))
-    return trial.on_device()
+    return trial.as_jax()

@@ -118,7 +118,7 @@ class Attack(Result):
             zero_gradient=np.zeros(len(pixels), bool),
             **origin(model, pixels),
         )
-        return result.on_device()
+        return result.as_jax()
 
     def _row_shape(self) -> tuple[int, ...]:
         return self.success.shape

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxperturb.attack.attacker import Attacker, Best
+from jaxperturb.attack.attacker import Attacker
+from jaxperturb.attack.best import Best
 from jaxperturb.attack.curve import Robustness
 from jaxperturb.attack.ensemble import AttackChoice, Ensemble, check_settings, find_attacks
 from jaxperturb.attack.masking import noise_flips
@@ -18,7 +19,7 @@ from jaxperturb.engine.result import origin
 from jaxperturb.engine.settings import Settings
 from jaxperturb.engine.task import make_tasks
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.model.inputs import pixels_for
+from jaxperturb.model.inputs import compact_pixels_for
 from jaxperturb.runtime.chunks import part_of
 from jaxperturb.types import AnyArray, Ids, Images, Key, Labels, Progress, PyTree
 
@@ -78,7 +79,7 @@ def robustness(
         >>> jp.robustness(model, images, 0, eps=[0.01, 0.1], attack="pgd").accuracy.tolist()
         [1.0, 0.0]
     """
-    pixels = pixels_for(model, images)
+    pixels = compact_pixels_for(model, images)
     count, ids = len(pixels), check_ids(ids, len(pixels))
     labels = model.check_labels("labels", labels, pixels.shape)
     check_choice("norm", norm, NORMS)
@@ -117,9 +118,7 @@ def robustness(
         flipped_at = np.where(best.survives, np.inf, np.minimum(flipped_at, radius))
         nonfinite_at = np.where(best.nonfinite, np.minimum(nonfinite_at, radius), np.inf)
 
-    survivors = best.survives
-    best.adversarial[survivors] = pixels[survivors]
-    best.logits[survivors] = tasks.logits[survivors]
+    best.restore(tasks, best.survives)
     flipped = flipped_at <= radii[:, None]
     nonfinite = (nonfinite_at <= radii[:, None]) & ~flipped
     curve = Robustness(
@@ -136,4 +135,4 @@ def robustness(
         norm=norm,
         **origin(model, pixels),
     )
-    return curve.on_device()
+    return curve.as_jax()

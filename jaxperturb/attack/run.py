@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.attack.attacker import CONFIRMED, Attacker, Best
+from jaxperturb.attack.attacker import Attacker
+from jaxperturb.attack.best import CONFIRMED, Best
 from jaxperturb.attack.result import Attack, succeeds
 from jaxperturb.checks import (
     as_pixels,
@@ -29,7 +30,7 @@ from jaxperturb.engine.search_programs import Limits
 from jaxperturb.engine.settings import MAX_SAMPLES, MAX_STEPS
 from jaxperturb.engine.task import Task, make_tasks
 from jaxperturb.model.classifier import Classifier, predict_chunk
-from jaxperturb.model.inputs import check_model, pixels_for
+from jaxperturb.model.inputs import check_model, compact_pixels_for
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.types import Ids, Images, Key, Labels, Progress, PyTree
 
@@ -81,7 +82,7 @@ def run_attack(
         raise ValueError("A targeted attack needs the classes to aim at.")
     key, samples = check_key(key), check_samples(noise_samples, model)
     traced = is_traced(model, images, labels, key, eps, ids)
-    pixels: PyTree = as_pixels(images) if traced else pixels_for(model, images)
+    pixels: PyTree = as_pixels(images) if traced else compact_pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
     attempts = method.attempts(restarts, model, shape)
     image_ids: PyTree = ids if is_traced(ids) else check_ids(ids, count)
@@ -108,7 +109,8 @@ def run_attack(
     has_won = map_chunks(_already_won, first, without_pixels, attacker.capacity, size=_MARGIN_CHUNK)
     best = Best.untouched(tasks)
     attacker.run(attempts, radii, np.flatnonzero(~has_won), best, progress)
-    return _result(model, best, tasks, method).on_device()
+    best.restore(tasks, best.distance == 0)
+    return _result(model, best, tasks, method).as_jax()
 
 
 def _result(model: Classifier, best: Best, tasks: Task, method: AttackMethod) -> Attack:
@@ -119,7 +121,7 @@ def _result(model: Classifier, best: Best, tasks: Task, method: AttackMethod) ->
         predictions=tasks.head.predict(best.logits),
         logits=best.logits,
         input_logits=tasks.logits,
-        distance=method.ball.sizes(best.adversarial - tasks.image),
+        distance=best.distance,
         steps=best.steps,
         nonfinite=best.nonfinite,
         zero_gradient=best.zero_gradient & ~success,
@@ -167,7 +169,7 @@ def _traced_attempts(
         number, method = numbered
         attempt_key = jax.random.fold_in(key, number)
         wanted = best.survives & (tasks.data["eps"] > 0)
-        pool = search_programs.admit(model, method, tasks, attempt_key, ids)._replace(active=wanted)
+        pool = search_programs.admit(model, method, attempt_key, tasks, ids)._replace(active=wanted)
         pool = search_programs.work(
             model,
             method,
@@ -178,10 +180,10 @@ def _traced_attempts(
             samples=samples,
             group=1,
         )
-        record = search_programs.outcomes(method, pool)
+        record = search_programs.outcomes(method, pool, jnp.arange(len(ids)))
         logits = predict_chunk((model, key), (record.best, ids))
         is_success = succeeds(tasks.head, logits, tasks.target, method.targeted)
-        merged = best.merged(record, logits, is_success & method.early_exit, jnp)
+        merged = best.merged(record, logits, is_success & method.early_exit)
         choose = jax.vmap(jnp.where)
         return jax.tree.map(lambda new, old: choose(wanted, new, old), merged, best), None
 

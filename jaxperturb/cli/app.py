@@ -19,6 +19,7 @@ from jaxperturb.cli.sweep import sweep
 from jaxperturb.cli.terminal import reporting_errors
 from jaxperturb.cli.train import TrainCommand, train
 from jaxperturb.cli.validate import validate
+from jaxperturb.environment import leave_memory_for_pytorch, take_own_cards
 
 app = typer.Typer(
     help="Perturb images through a classifier, in JAX.",
@@ -40,8 +41,8 @@ app.command(cls=TrainCommand)(reporting_errors(train))
 
 def prepare_process() -> None:
     """Settings that a library must leave to the program."""
-    # JAX would take three quarters of the card at once, and starve PyTorch beside it.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    leave_memory_for_pytorch()
+    take_own_cards()
     # So that --model package.module:function finds the user's files, as `python -m` would.
     sys.path.append(os.getcwd())
     cache_programs()

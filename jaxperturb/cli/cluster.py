@@ -62,8 +62,8 @@ class Cluster(NamedTuple):
             raise ValueError("To train, --cluster needs rank 0's address, as in auto@node1:8476.")
         import jax
 
-        # JAX's own detection would give each process one GPU. Without it, a process uses all
-        # the devices that it sees, as in the other commands.
+        # JAX's own detection would choose a card again. Without it, a process uses all those that
+        # `take_own_cards` has left it, as in the other commands.
         jax.distributed.initialize(
             self.coordinator, self.hosts, self.rank, cluster_detection_method="deactivate"
         )

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from jaxperturb.checks import some
 from jaxperturb.cli.terminal import console
-from jaxperturb.runtime.devices import default_device, devices_beside
+from jaxperturb.ops.backend import default_device
+from jaxperturb.runtime.devices import devices_beside
 from jaxperturb.runtime.threads import usable_cores
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -12,6 +12,7 @@ from jaxperturb.cli.terminal import as_options, console
 
 if TYPE_CHECKING:
     from jaxperturb.model.classifier import Classifier
+    from jaxperturb.model.precision import Precision
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
 # Keyword arguments of `torch_bridge.load`, each of its own type.
@@ -66,9 +67,14 @@ class ModelOptions:
     tolerance: Annotated[
         float | None, _option(help="How far from its label a regression's output is still right.")
     ] = None
-    bfloat16: Annotated[
-        bool, _option("--bfloat16", help="Search in bfloat16, and confirm in float32. For GPUs.")
-    ] = False
+    precision: Annotated[
+        str | None,
+        _option(
+            help="Search in float32, tf32 (a GPU's default) or bfloat16. Verdicts and scores are "
+            "always float32."
+        ),
+    ] = None
+    bfloat16: Annotated[bool, _option("--bfloat16", help="Short for --precision bfloat16.")] = False
     trust_code: Annotated[
         bool, _option("--trust-code", help="Open files in formats that can run code.")
     ] = False
@@ -103,7 +109,15 @@ class ModelOptions:
 
     def load(self) -> "Classifier":
         """Return the model. It is loaded and converted only at the first call."""
-        return self._converted.with_bfloat16() if self.bfloat16 else self._converted
+        return self.with_precision(self._converted)
+
+    def with_precision(self, model: "Classifier") -> "Classifier":
+        """Apply --precision or --bfloat16 to a model."""
+        if self.bfloat16 and self.precision not in (None, "bfloat16"):
+            raise ValueError(f"Give --bfloat16 or --precision {self.precision}, not both.")
+        if self.bfloat16:
+            return model.with_bfloat16()
+        return model.with_precision(cast("Precision", self.precision)) if self.precision else model
 
     @cached_property
     def _converted(self) -> "Classifier":

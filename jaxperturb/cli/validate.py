@@ -23,6 +23,7 @@ _PHOTOGRAPH_CROPS = 3
 
 def _read_sample(images: "Source", data: DataOptions, model: "Classifier") -> "np.ndarray":
     """Read a sample of the user's images. Unlike in a run, an unreadable file is an error."""
+    from jaxperturb.checks import as_floats
     from jaxperturb.cli.command_setup import wordnet_ids
     from jaxperturb.runs.batches import read_batch
 
@@ -33,7 +34,7 @@ def _read_sample(images: "Source", data: DataOptions, model: "Classifier") -> "n
     if batch.unreadable:
         first = min(batch.unreadable)
         raise ValueError(f"Cannot read {batch.inputs[first].path}: {batch.unreadable[first].error}")
-    return batch.images
+    return as_floats(batch.images)
 
 
 @with_groups(data=DataOptions, source=ModelOptions)
@@ -57,8 +58,6 @@ def validate(
     from jaxperturb.model.classes import short_name
 
     user_images = data.source() if data.inputs or data.dataset else None
-    if source.bfloat16:
-        raise ValueError("validate compares float32, so it takes no --bfloat16.")
     if random_weights and source.weights:
         raise ValueError("Give --weights or --random-weights, not both.")
 
@@ -73,7 +72,7 @@ def validate(
         network = torch_bridge.load_source(source.model, **keywords)
         if random_weights:
             randomize(network)
-        model = network.classifier()
+        model = source.with_precision(network.classifier())
         if user_images:
             images = _read_sample(user_images, data, model)
         else:

@@ -12,9 +12,11 @@ from jax import Array
 from jaxperturb.checks import as_pixels, check_images, is_traced
 from jaxperturb.defend.fill import smooth_fill
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.ops.backend import default_device
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.runtime.chunks import map_chunks
-from jaxperturb.runtime.devices import Footprint, capacity, default_device
+from jaxperturb.runtime.devices import Footprint, capacity
+from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import AnyArray, HasArrayMethod, Images
 
 # DeepFill's attention holds several arrays of (pixels / 64)² scores, each 1 GB at this size.
@@ -137,4 +139,4 @@ def fill_holes(
     else:
         device_capacity = network.capacity(network.input_shape or ())
         network = network.frozen()
-    return jax.device_put(map_chunks(_inpaint_chunk, network, (pixels, masks), device_capacity))
+    return as_jax(map_chunks(_inpaint_chunk, network, (pixels, masks), device_capacity))

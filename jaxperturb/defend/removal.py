@@ -20,9 +20,11 @@ from jaxperturb.engine.settings import Range
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.inputs import pixels_for
+from jaxperturb.ops.backend import full_float32
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree
 from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import AnyArray, Ids, Images, Key, Progress
 
 Threshold: TypeAlias = Annotated[float, Range(0)]
@@ -79,8 +81,9 @@ def _defend(
 ) -> Defence:
     (guard, model, key), (images, ids) = shared, chunk
     keys = sample_keys(key, ids)
-    seen = guard.inspect(model, images, keys)
-    restored, logits = guard.restore(model, images, seen, keys)
+    with full_float32():
+        seen = guard.inspect(model, images, keys)
+        restored, logits = guard.restore(model, images, seen, keys)
     box, score, stages = seen.candidate
     return Defence(
         found=seen.found,
@@ -178,7 +181,7 @@ def remove_patch(
         result.restored[result.found] = painted
         result.logits[result.found] = model(painted, key=key, ids=ids[result.found])
         result.predictions[:] = head.predict(result.logits)
-    return replace(result, **origin(model, pixels)).on_device()
+    return replace(result, **origin(model, pixels)).as_jax()
 
 
 @declare(presets=PRESETS)
@@ -269,4 +272,4 @@ def locate_patch(
     rows = pixels, check_ids(None, count)
     boxes, logits = map_chunks(_locate_chunk, shared, rows, model.capacity(shape))
     model.head(shape).check_logits(logits)
-    return jax.device_put(boxes)
+    return as_jax(boxes)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxperturb import registry
-from jaxperturb.checks import check_choice, check_per_image, to_numpy
+from jaxperturb.checks import as_floats, check_choice, check_per_image, to_numpy
 from jaxperturb.engine.result import Result
 from jaxperturb.engine.search import SearchMethod
 from jaxperturb.engine.settings import CALL_OPTIONS, Setting, Settings, settings_of, signature_of
@@ -138,6 +138,8 @@ class Declaration:
     ) -> Any:
         """Call the function. Of `key`, `ids` and `progress`, it gets those that it takes."""
         keywords = self.bound | keywords
+        if not self.is_built_in:
+            images = as_floats(images)
         for option in CALL_OPTIONS:
             if not self.accepts(option):
                 keywords.pop(option, None)

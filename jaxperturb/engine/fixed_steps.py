@@ -15,16 +15,20 @@ from jaxperturb.engine import step_programs
 from jaxperturb.engine.method import Method, State, Terms, strongly_typed
 from jaxperturb.engine.result import Result, origin
 from jaxperturb.engine.settings import MAX_SAMPLES, MAX_STEPS
-from jaxperturb.engine.step_programs import MAX_STEPS_IN_CALL, Measurement
+from jaxperturb.engine.step_programs import MAX_STEPS_IN_CALL, STEPS_IN_BLOCK, Measurement
 from jaxperturb.engine.task import Task, make_tasks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
-from jaxperturb.model.inputs import pixels_for
+from jaxperturb.model.inputs import compact_pixels_for
+from jaxperturb.ops.backend import is_gpu
+from jaxperturb.ops.windows import ceil_div
 from jaxperturb.pytrees import pytree
-from jaxperturb.runtime.chunks import join_chunks, map_chunks, take_chunk
+from jaxperturb.runtime.chunks import Joined, map_chunks, take_rows, waves
 from jaxperturb.runtime.compilation import Programs
-from jaxperturb.runtime.devices import check_memory
+from jaxperturb.runtime.devices import Capacity, check_memory
+from jaxperturb.runtime.memory import within_memory
 from jaxperturb.runtime.schedule import Schedule, plan
+from jaxperturb.runtime.transfers import downloaded
 from jaxperturb.types import AnyArray, Ids, Images, Key, Labels, Progress, PyTree
 
 # Calls are kept about this long. That bounds the wait for progress, and for Ctrl-C.
@@ -127,11 +131,11 @@ class FixedStepMethod(Method):
         Returns:
             What `finish` gives for each image, and the history of its loss.
         """
-        pixels, key = pixels_for(model, images), check_key(key)
+        pixels, key = compact_pixels_for(model, images), check_key(key)
         ids = check_ids(ids, len(pixels))
         method, tasks = self.tasks_for(model, pixels, targets, key, ids, data)
         result = method.run_tasks(model, tasks, steps, samples, key, ids, progress, chunk_size)
-        return result.on_device()
+        return result.as_jax()
 
     def tasks_for(
         self,
@@ -173,28 +177,31 @@ class FixedStepMethod(Method):
         count = len(ids)
         history_bytes = _HISTORY_BYTES * steps * count
         check_memory(f"A history of {steps:,} steps for {count:,} images", history_bytes)
-        schedule = plan(count, samples, model.capacity(tasks.image.shape[1:]), chunk_size)
-        frozen = model.frozen(
-            long_job=count * samples * steps >= LONG_JOB,
-            single_image=schedule.chunk * schedule.group == 1,
-            bfloat16=model.searches_in_bfloat16,
-        )
-        programs, finished, steps_done = Programs(), [], 0
-        for starts in schedule.waves(count):
-            chunks = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
-            wave = _Wave(programs, frozen, self, key, schedule, chunks)
-            images_in_wave = min(count, starts[-1] + schedule.chunk) - starts[0]
-            for steps_taken in wave.advance(steps):
-                steps_done += steps_taken * images_in_wave
-                if progress:
-                    progress(steps_done, count * steps)
-            finished += wave.results()
-        params, history = join_chunks(finished, count)
+        results = Joined(count)
+
+        def remaining_chunks(capacity: Capacity) -> Iterator[PyTree]:
+            schedule = plan(count, samples, capacity, chunk_size)
+            frozen = model.for_search(
+                long_job=count * samples * steps >= LONG_JOB,
+                single_image=schedule.chunk * schedule.group == 1,
+            )
+            programs = Programs(capacity)
+            for chunks, images in waves((tasks, ids), results.filled, schedule):
+                wave = _Wave(programs, frozen, self, key, schedule, chunks)
+                for steps_taken in wave.advance(steps):
+                    if progress:
+                        progress(results.filled * steps + images * steps_taken, count * steps)
+                yield from wave.results(images)
+
+        estimate = model.capacity(tasks.image.shape[1:])
+        for chunk in within_memory(estimate, remaining_chunks, chunk_size):
+            results.add(chunk)
+        params, history = results.arrays
         return Optimized(params, tasks.target, tasks.logits, history, **origin(model, tasks.image))
 
 
 class _Wave:
-    """The chunks that run side by side, in step with each other."""
+    """The chunks that run side by side, in step with each other. Each stays on its own device."""
 
     def __init__(
         self,
@@ -210,27 +217,38 @@ class _Wave:
         self.shared = model, method, key
         self.schedule = schedule
         self.ids = [ids for _, ids in chunks]
-        self.states: list[State] = [
-            programs(step_programs.begin, model, method, tasks, key, ids) for tasks, ids in chunks
-        ]
+        self.states: list[State] = list(programs.in_turn(step_programs.begin, self.shared, chunks))
         self.histories: list[list[dict[str, np.ndarray]]] = [[] for _ in chunks]
 
+    def _loop_lengths(
+        self, steps: int, ranges: Sequence[tuple[int, int]]
+    ) -> tuple[int | None, int]:
+        """The `groups` and the `block` of `advance`. A GPU gets loops of fixed lengths."""
+        if not is_gpu(self.schedule.capacity.device):
+            return None, 1
+        _, samples_per_lane = ranges[0]
+        # The last block runs to its end, which a short run cannot afford.
+        wasted_steps = -steps % STEPS_IN_BLOCK
+        has_blocks = len(ranges) == 1 and wasted_steps <= steps / STEPS_IN_BLOCK
+        return ceil_div(samples_per_lane, self.schedule.group), STEPS_IN_BLOCK if has_blocks else 1
+
     def advance(self, steps: int) -> Iterator[int]:
-        """Take all the steps. After each round of calls, yield how many it took."""
-        _, group, samples, capacity = self.schedule
+        """Take all the steps. After each round of calls, yield how many have been taken."""
+        _, group, samples, _ = self.schedule
         ranges = self.schedule.sample_ranges(len(self.states))
+        groups, block = self._loop_lengths(steps, ranges)
         # Lanes that work on one image must meet after every step.
         longest = MAX_STEPS_IN_CALL if len(ranges) == 1 else 1
         step, wanted = 0, FIRST_CALL_PASSES * group // samples
         while True:
-            length = min(max(wanted, 1), longest, steps - step)
+            length = min(block * max(wanted // block, 1), longest, steps - step)
             parts = [
                 (states, ids, np.array([step, length, first, end, samples], np.int32))
                 for states, ids in zip(self.states, self.ids, strict=True)
                 for first, end in ranges
             ]
             calls = self.programs.side_by_side(
-                capacity, step_programs.advance, self.shared, parts, group=group
+                step_programs.advance, self.shared, parts, group=group, groups=groups, block=block
             )
             started = time.perf_counter()  # after the compilation
             outputs = list(calls)
@@ -239,7 +257,7 @@ class _Wave:
                 self._record(chunk, outputs[first : first + len(ranges)], length)
             elapsed = time.perf_counter() - started
             step += length
-            yield length
+            yield step
             if step == steps:
                 return
             wanted = int(length * CALL_SECONDS / elapsed)
@@ -250,20 +268,22 @@ class _Wave:
         """Keep one chunk's new state and history, from the output of each of its lanes."""
         if len(outputs) > 1 and length:
             # Each lane saw only some of the samples, so the update is made from all the lanes.
-            parts = [measured for _, _, measured in outputs]
-            self.states[chunk], terms = step_programs.update(self.method, self.states[chunk], parts)
+            states, parts = self.states[chunk], [measured for _, _, measured in outputs]
+            if self.schedule.capacity.devices:
+                home = self.schedule.capacity.device_for(chunk)
+                states, parts = jax.device_put((states, parts), home)
+            self.states[chunk], terms = step_programs.update(self.method, states, parts)
             rows = {name: np.asarray(term)[None] for name, term in terms.items()}
         else:
             self.states[chunk], history, _ = outputs[0]
             rows = {name: np.array(np.asarray(term)[:length]) for name, term in history.items()}
         self.histories[chunk].append(rows)
 
-    def results(self) -> list[tuple[PyTree, dict[str, AnyArray]]]:
-        """For each chunk, what the method's `finish` gives, and the (images, steps) history."""
-        return [
-            (
-                jax.device_get(self.programs(step_programs.finish, self.method, states)),
-                jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *history),
-            )
-            for states, history in zip(self.states, self.histories, strict=True)
-        ]
+    def results(self, images: int) -> Iterator[tuple[PyTree, dict[str, AnyArray]]]:
+        """For each chunk, what `finish` gives and the (images, steps) history, without padding."""
+        parts = [(states,) for states in self.states]
+        finished = self.programs.in_turn(step_programs.finish, (self.method,), parts)
+        on_host = downloaded(finished, images, self.schedule.capacity)
+        for outcome, calls in zip(on_host, self.histories, strict=True):
+            history = jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *calls)
+            yield outcome, take_rows(history, slice(len(jax.tree.leaves(outcome)[0])))

@@ -18,6 +18,7 @@ from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
 from jaxperturb.model.inputs import check_model
+from jaxperturb.model.precision import multiplying_in
 from jaxperturb.ops.filters import repeat
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
@@ -304,9 +305,10 @@ class Method:
             }
             return terms["loss"].sum(), terms
 
-        if not self.needs_gradient:
-            return jax.tree.map(jnp.zeros_like, states.params), total_loss(states.params)[1]
-        return jax.grad(total_loss, has_aux=True)(states.params)
+        with multiplying_in(model.precision):
+            if not self.needs_gradient:
+                return jax.tree.map(jnp.zeros_like, states.params), total_loss(states.params)[1]
+            return jax.grad(total_loss, has_aux=True)(states.params)
 
     def update(self, state: State, gradient: PyTree, terms: Terms) -> tuple[State, Terms]:
         """Add the penalty to what `measure` found for one image, and move the parameters."""

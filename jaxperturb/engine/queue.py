@@ -5,25 +5,26 @@ No choice here depends on the clock, so a run that is repeated gives the same bi
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxperturb.checks import check_count
 from jaxperturb.engine import search_programs
 from jaxperturb.engine.fixed_steps import CALL_SECONDS
-from jaxperturb.engine.search_programs import Limits, Pool
+from jaxperturb.engine.pools import EMPTY, Pools, PoolShape
+from jaxperturb.engine.search_programs import Limits
 from jaxperturb.engine.settings import MAX_SAMPLES
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.windows import ceil_div
-from jaxperturb.runtime.chunks import take_rows
 from jaxperturb.runtime.compilation import Programs
 from jaxperturb.runtime.devices import Capacity
-from jaxperturb.runtime.schedule import plan
+from jaxperturb.runtime.memory import within_memory
+from jaxperturb.runtime.schedule import NARROWING, plan
+from jaxperturb.runtime.transfers import Download
 from jaxperturb.types import PyTree
 
 if TYPE_CHECKING:
@@ -33,13 +34,10 @@ if TYPE_CHECKING:
 DEPTH = 4
 # While a pool is regrouped, it, the new images, their concatenation and the result all exist.
 STATES_PER_SLOT = 5 * DEPTH
-# The last few images get a second program with this many times fewer slots...
-_NARROWING = 8
-# ...if that saves about this long.
+# The last few images get a second program with fewer slots, if that saves about this long.
 WORTH_COMPILING_SECONDS = 1.0
 # Once no image is waiting, a call may be up to this many times shorter than usual.
 _MOST_SHORTENING = 8
-_EMPTY = -1
 
 
 class Queue:
@@ -55,17 +53,25 @@ class Queue:
     ) -> None:
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
-        schedule = plan(count, samples, capacity, chunk_size)
         self.model = model
-        self.capacity = capacity
+        self.estimate = capacity
+        self.count = count
         self.samples = samples
+        self.chunk_size = chunk_size
+        self._plan(capacity)
+
+    def _plan(self, capacity: Capacity) -> None:
+        schedule = plan(self.count, self.samples, capacity, self.chunk_size)
+        self.capacity = capacity
+        self.programs = Programs(capacity)
         self.group = schedule.group
         self.slots = schedule.chunk
-        self.few_slots = chunk_size or ceil_div(self.slots, _NARROWING)
-        self.lanes = min(capacity.lanes, ceil_div(count, self.few_slots))
-        has_waiting_images = count > self.lanes * self.slots
-        self.pool_size = self.slots * DEPTH if has_waiting_images else self.slots
-        self.programs = Programs()
+        self.few_slots = self.chunk_size or ceil_div(self.slots, NARROWING)
+        self.lanes = min(capacity.lanes, ceil_div(self.count, self.few_slots))
+        if capacity.devices and self.lanes > 1:
+            self.lanes = capacity.lanes  # their one program runs on all of them anyway
+        self.depth = DEPTH if self.count > self.lanes * self.slots else 1
+        self.outcome_chunk = self.slots
 
     def _seconds(self, images: int, slots: int) -> float:
         """Estimate the time for one step of `images` images, `slots` at a time on each lane."""
@@ -91,74 +97,86 @@ class Queue:
         steps: int,
         expected_steps: int | None = None,
     ) -> Iterator[tuple[np.ndarray, PyTree]]:
-        """Search on these `rows` of the tasks, for at most `steps` steps each.
+        """Search on these rising `rows` of the tasks, for at most `steps` steps each.
 
-        After every call, this yields the rows that are done and their outcomes.
+        This yields rows that are done and their outcomes, a chunk at a time.
         `expected_steps` also counts later runs, which may make a second program worth compiling.
         """
-        size = self.pool_size
+        is_done = np.zeros(len(ids), bool)
 
-        def admit(chosen: np.ndarray) -> Pool:
-            new_tasks, new_ids = take_rows((tasks, ids), np.resize(chosen, size))
-            return self.programs(search_programs.admit, self.model, method, new_tasks, key, new_ids)
+        def search_the_rest(capacity: Capacity) -> Iterator[tuple[np.ndarray, PyTree]]:
+            if capacity != self.capacity:
+                self._plan(capacity)
+            shape = PoolShape(self.lanes, self.depth, self.slots)
+            shared = self.model, method, key
+            pools = Pools(self.programs, shape, shared, (tasks, ids), rows[~is_done[rows]])
+            return self._search(pools, shared, ids, steps, expected_steps or steps)
 
-        # For each lane and place, the row of the image that it holds.
-        held = np.full((self.lanes, size), _EMPTY)
-        # `regroup` always takes the same number of pools, so unused ones are left as they were.
-        pools = arrivals = [admit(rows)] * self.lanes
-        waiting, patience = rows, 1
-        while len(waiting) or (held != _EMPTY).any():
-            new, waiting = np.split(waiting, [(held == _EMPTY).sum()])
-            admitted = [admit(new[first : first + size]) for first in range(0, len(new), size)]
-            arrivals = admitted + arrivals[len(admitted) :]
-            order, held = _deal(held, np.stack([pool.steps_taken for pool in pools]), new)
-            pools = self.programs(search_programs.regroup, pools + arrivals, order)
+        for finished, outcomes in within_memory(self.estimate, search_the_rest, self.chunk_size):
+            is_done[finished] = True
+            yield finished, outcomes
 
-            slots = self._slots_for(int((held != _EMPTY).sum()), expected_steps or steps)
+    def _search(
+        self,
+        pools: Pools,
+        shared: tuple[Classifier, SearchMethod, Array],
+        ids: np.ndarray,
+        steps: int,
+        expected_steps: int,
+    ) -> Iterator[tuple[np.ndarray, PyTree]]:
+        _, method, _ = shared
+        downloads: list[tuple[np.ndarray, Download]] = []
+        patience = 1
+        while pools.has_waiting or pools.count:
+            pools.refill()
+            slots = self._slots_for(pools.count, expected_steps)
             turns = max(1, int(CALL_SECONDS / self._seconds(1, slots)))
-            if len(waiting):
+            if pools.has_waiting:
                 limits = Limits(steps, turns, least_active=slots)
             else:
                 # Return often while images finish, to even out the lanes and to use fewer slots.
                 turns = min(turns, patience * ceil_div(turns, _MOST_SHORTENING))
                 limits = Limits(steps, turns, least_active=1)
-            pools = self._work(method, pools, key, limits, slots)
+            calls = self.programs.side_by_side(
+                search_programs.work,
+                (*shared, limits),
+                [(pool,) for pool in pools.pools],
+                slots=slots,
+                samples=self.samples,
+                group=self.group,
+            )
+            pools.pools = list(calls)
+            # The results of the call before have come back in the meantime.
+            yield from ((rows, download.wait()) for rows, download in downloads)
 
-            done = (held != _EMPTY) & ~np.stack([pool.active for pool in pools])
+            done = (pools.held != EMPTY) & ~np.stack([pool.active for pool in pools.pools])
             patience = 1 if done.any() else min(2 * patience, _MOST_SHORTENING)
-            for pool, lane_rows, finished in zip(pools, held, done, strict=True):
-                if finished.any():
-                    outcomes = jax.device_get(self.programs(search_programs.outcomes, method, pool))
-                    yield lane_rows[finished], take_rows(outcomes, finished)
-            held[done] = _EMPTY
+            downloads = self._collect(method, pools, done, ids) if done.any() else []
+            pools.held[done] = EMPTY
+        yield from ((rows, download.wait()) for rows, download in downloads)
 
-    def _work(
-        self, method: SearchMethod, pools: list[Pool], key: Array, limits: Limits, slots: int
-    ) -> list[Pool]:
-        calls = self.programs.side_by_side(
-            self.capacity,
-            search_programs.work,
-            (self.model, method, key, limits),
-            [(pool,) for pool in pools],
-            slots=slots,
-            samples=self.samples,
-            group=self.group,
-        )
-        return list(calls)
+    def _collect(
+        self, method: SearchMethod, pools: Pools, done: np.ndarray, ids: np.ndarray
+    ) -> list[tuple[np.ndarray, Download]]:
+        """Start to download the outcomes of the places that are `done`, a chunk at a time."""
+        size = self.outcome_chunk
+        chunks = [
+            (lane, np.flatnonzero(done[lane])[first : first + size])
+            for first in range(0, done.sum(1).max(), size)
+            for lane in range(self.lanes)
+        ]
+        if not self.capacity.devices:  # there, a chunk's position says which device it is on
+            chunks = [(lane, places) for lane, places in chunks if len(places)]
+        rows = [pools.held[lane, places] for lane, places in chunks]
+        parts = [(pools.pools[lane], np.resize(places, size)) for lane, places in chunks]
+        outcomes = list(self.programs.in_turn(search_programs.outcomes, (method,), parts))
+        judged = self.judged(outcomes, [np.resize(ids[chunk_rows], size) for chunk_rows in rows])
+        return [
+            (chunk_rows, Download(outcome, len(chunk_rows), self.capacity.device))
+            for chunk_rows, outcome in zip(rows, judged, strict=True)
+            if len(chunk_rows)
+        ]
 
-
-def _deal(
-    held: np.ndarray, steps_taken: np.ndarray, new: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Deal the active and the new rows out evenly among the lanes.
-
-    Returns:
-        For each lane and place, an index into the held rows followed by the new ones, and the row.
-    """
-    candidates = np.concatenate([held.ravel(), new])
-    # In order of progress, so that no image is always in the lane that has one more.
-    sources = np.argsort(-np.pad(steps_taken.ravel(), (0, len(new))), kind="stable")
-    sources = sources[candidates[sources] != _EMPTY]
-    padded = np.pad(sources, (0, held.size - len(sources)), constant_values=_EMPTY)
-    order = padded.reshape(held.shape[::-1]).T
-    return order, np.where(order == _EMPTY, _EMPTY, candidates[order])
+    def judged(self, outcomes: list[PyTree], ids: list[np.ndarray]) -> Iterable[PyTree]:
+        """Return what is downloaded of these chunks. A subclass can add to it on the device."""
+        return outcomes

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import field, replace
 from typing import TYPE_CHECKING, Self, TypedDict
 
-import jax
 import numpy as np
 
 from jaxperturb.checks import is_traced, to_numpy
@@ -14,6 +13,7 @@ from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
 from jaxperturb.pytrees import HasShortRepr, pytree, static
 from jaxperturb.runtime.chunks import take_rows
+from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import AnyArray
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Result(Drawable):
     indices or a mask of booleans gives a smaller batch.
 
     Attributes:
-        images: (N, H, W, C) the images as they came. They stay on the host.
+        images: (N, H, W, C) the images as they came: floats, or uint8.
         head: What the model's outputs mean.
         class_names: The model's class names, if it has any.
     """
@@ -100,9 +100,10 @@ class Result(Drawable):
         """False for the result of one image, as `result[0]` is."""
         return bool(self._row_shape())
 
-    def on_device(self) -> Self:
-        """Turn the NumPy arrays into JAX arrays. The images are not copied."""
-        return replace(jax.device_put(replace(self, images=None)), images=self.images)
+    def as_jax(self) -> Self:
+        """Turn the NumPy arrays, apart from the images, into JAX arrays in the host's memory."""
+        images = None if self.images is None else np.asarray(self.images)
+        return replace(as_jax(replace(self, images=None)), images=images)
 
     def __len__(self) -> int:
         if not self.is_batch:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -13,9 +12,10 @@ from jaxperturb.engine.settings import MAX_SAMPLES
 from jaxperturb.engine.task import make_tasks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
-from jaxperturb.model.inputs import pixels_for
+from jaxperturb.model.inputs import compact_pixels_for
 from jaxperturb.pytrees import pytree
-from jaxperturb.runtime.chunks import join_chunks, take_rows
+from jaxperturb.runtime.chunks import Joined
+from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import Ids, Images, Key, Labels, Progress, PyTree
 
 # How many image-sized arrays a search is taken to hold in its state. APGD holds this many.
@@ -93,21 +93,18 @@ class SearchMethod(Method):
         Returns:
             The `outcome` of each image, with a leading axis of N.
         """
-        pixels, key = pixels_for(model, images), check_key(key)
+        pixels, key = compact_pixels_for(model, images), check_key(key)
         count, ids = len(pixels), check_ids(ids, len(pixels))
         check_count("steps", steps, 1, np.iinfo(np.int32).max)
         check_count("samples", samples, 1, MAX_SAMPLES)
         tasks = make_tasks(model, pixels, targets, key, ids, data, are_labels=self.takes_labels)
         method, tasks = self.move_settings_into(tasks)
         capacity = model.capacity(pixels.shape[1:], IMAGE_COPIES)
-        frozen = model.frozen(long_job=count * samples * steps >= LONG_JOB)
+        frozen = model.for_search(long_job=count * samples * steps >= LONG_JOB)
         queue = Queue(frozen, capacity, count, samples, chunk_size)
-        order: list[int] = []
-        outcomes = []
-        every_row = np.arange(count)
+        results, every_row = Joined(count), np.arange(count)
         for rows, outcome in queue.run(strongly_typed(method), tasks, key, ids, every_row, steps):
-            order += rows.tolist()
-            outcomes.append(outcome)
+            results.add(outcome, rows)
             if progress:
-                progress(len(order), count)
-        return jax.device_put(take_rows(join_chunks(outcomes, count), np.argsort(order)))
+                progress(results.filled, count)
+        return as_jax(results.arrays)

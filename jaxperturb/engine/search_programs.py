@@ -51,9 +51,9 @@ class Limits(NamedTuple):
 
 
 @jax.jit
-def admit(model: Classifier, method: SearchMethod, tasks: Task, key: Array, ids: Array) -> Pool:
+def admit(model: Classifier, method: SearchMethod, key: Array, tasks: Task, ids: Array) -> Pool:
     """Make a pool of new images."""
-    states = step_programs.begin(model, method, tasks, key, ids)
+    states = step_programs.begin(model, method, key, tasks, ids)
     return Pool(states, ids, jnp.zeros(len(ids), jnp.int32), jnp.ones(len(ids), bool))
 
 
@@ -65,8 +65,10 @@ def regroup(pools: list[Pool], order: Array) -> list[Pool]:
 
 
 @jax.jit
-def outcomes(method: SearchMethod, pool: Pool) -> PyTree:
-    return jax.vmap(lambda state: method.for_image(state.task).outcome(state))(pool.states)
+def outcomes(method: SearchMethod, pool: Pool, places: Array) -> PyTree:
+    """The outcomes of the images at these places."""
+    states = take_rows(pool.states, places)
+    return jax.vmap(lambda state: method.for_image(state.task).outcome(state))(states)
 
 
 @partial(jax.jit, static_argnames=("slots", "samples", "group"))

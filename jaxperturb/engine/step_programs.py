@@ -17,6 +17,9 @@ from jaxperturb.types import PyTree
 # The most steps in one call, and so the rows of history that a call holds.
 MAX_STEPS_IN_CALL = 128
 
+# In a loop of unknown length, a GPU waits for the host at every turn. So a turn is this many steps.
+STEPS_IN_BLOCK = 8
+
 # An image's key is folded with one of these first, which keeps its uses independent.
 _START, _NOISE, _MODEL = range(3)
 
@@ -37,7 +40,7 @@ def _image_keys(key: Array, ids: Array, use: int) -> Array:
 
 
 @jax.jit
-def begin(model: Classifier, method: Method, tasks: Task, key: Array, ids: Array) -> State:
+def begin(model: Classifier, method: Method, key: Array, tasks: Task, ids: Array) -> State:
     return jax.vmap(partial(method.begin, model))(tasks, _image_keys(key, ids, _START))
 
 
@@ -73,8 +76,12 @@ def measure(
     steps: Array,
     samples: Samples,
     group: int,
+    groups: int | None = None,
 ) -> Measurement:
-    """Measure each image at its own step in `steps`, with `group` of its samples at a time."""
+    """Measure each image at its own step in `steps`, with `group` of its samples at a time.
+
+    `groups` is how many groups that makes at most, if the loop is to have a fixed length.
+    """
 
     def measure_group(number: Array | int) -> Measurement:
         indices = samples.first + number * group + jnp.arange(group)
@@ -89,13 +96,13 @@ def measure(
     def add_group(number: Array, totals: Measurement) -> Measurement:
         return jax.tree.map(jnp.add, totals, measure_group(number))
 
-    groups = ceil_div(samples.end - samples.first, group)
+    groups = groups or ceil_div(samples.end - samples.first, group)
     if isinstance(groups, int) and groups == 1:
         return measure_group(0)
     return lax.fori_loop(0, groups, add_group, _zero_measurement(method, states))
 
 
-@partial(jax.jit, static_argnames="group")
+@partial(jax.jit, static_argnames=("group", "groups", "block"))
 def advance(
     model: Classifier,
     method: Method,
@@ -105,11 +112,14 @@ def advance(
     bounds: Array,
     *,
     group: int,
-) -> tuple[State, Terms, Measurement]:
+    groups: int | None,
+    block: int,
+) -> tuple[State, Terms, Measurement | None]:
     """Take steps, with `group` samples of each image in the network at a time.
 
     `bounds` holds the first step, the number of steps, and the three numbers of `Samples`. The
     results are the states, (MAX_STEPS_IN_CALL, images) rows of history, and the last measurement.
+    With `block` steps in each turn of the loop, there is no such measurement.
     """
     first_step, step_count, *sample_bounds = bounds
     samples, zero = Samples(*sample_bounds), _zero_measurement(method, states)
@@ -118,13 +128,26 @@ def advance(
         params, optimizer_state, history, _ = carry
         current = State(states.task, params, optimizer_state)
         steps = jnp.full(len(ids), first_step + index)
-        measured = measure(model, method, current, key, ids, steps, samples, group)
+        measured = measure(model, method, current, key, ids, steps, samples, group, groups)
         moved, terms = update(method, current, [measured])
         history = jax.tree.map(lambda rows, row: rows.at[index].set(row), history, terms)
         return moved.params, moved.optimizer_state, history, measured
 
+    def take_block(number: Array, carry: tuple) -> tuple:
+        def take_step_if_wanted(offset: Array, before: tuple) -> tuple:
+            index = number * block + offset
+            *after, history, _ = take_step(index, before)
+            choose = partial(jnp.where, index < step_count)
+            return *jax.tree.map(choose, tuple(after), before[:2]), history, None
+
+        return lax.fori_loop(0, block, take_step_if_wanted, carry)
+
     _, terms = jax.eval_shape(update, method, states, [zero])
     history = jax.tree.map(lambda t: jnp.zeros((MAX_STEPS_IN_CALL, *t.shape), t.dtype), terms)
-    start = states.params, states.optimizer_state, history, zero
-    params, optimizer_state, history, measured = lax.fori_loop(0, step_count, take_step, start)
+    start = states.params, states.optimizer_state, history
+    if block == 1:
+        end = lax.fori_loop(0, step_count, take_step, (*start, zero))
+    else:
+        end = lax.fori_loop(0, ceil_div(step_count, block), take_block, (*start, None))
+    params, optimizer_state, history, measured = end
     return State(states.task, params, optimizer_state), history, measured

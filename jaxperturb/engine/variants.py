@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -16,13 +17,16 @@ from jaxperturb.engine.settings import MAX_SAMPLES, MAX_STEPS
 from jaxperturb.engine.task import Task, make_tasks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
-from jaxperturb.model.inputs import pixels_for
+from jaxperturb.model.inputs import compact_pixels_for
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.pytrees import pytree
-from jaxperturb.runtime.chunks import join_chunks, take_chunk
+from jaxperturb.runtime.chunks import Joined, waves
 from jaxperturb.runtime.compilation import Programs
-from jaxperturb.runtime.schedule import plan
+from jaxperturb.runtime.devices import Capacity
+from jaxperturb.runtime.memory import within_memory
+from jaxperturb.runtime.schedule import Schedule, plan
+from jaxperturb.runtime.transfers import as_jax, downloaded
 from jaxperturb.types import Classes, Ids, Images, Key, Progress, PyTree
 
 # An image's key is folded with this for its variants, so that they share no noise with the model.
@@ -134,31 +138,48 @@ class VariantMethod:
         Returns:
             What `finish` gives for each image, with a leading axis of N.
         """
-        pixels, key = pixels_for(model, images), check_key(key)
+        pixels, key = compact_pixels_for(model, images), check_key(key)
         count, ids = len(pixels), check_ids(ids, len(pixels))
         variants = check_count("variants", variants, 1, MAX_STEPS)
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
         tasks = make_tasks(model, pixels, targets, key, ids, data)
-        schedule = plan(count, variants, model.capacity(pixels.shape[1:]), chunk_size)
-        frozen = model.frozen(long_job=count * variants >= LONG_JOB)
-        method, programs, finished = strongly_typed(self), Programs(), []
-        for starts in schedule.waves(count):
-            chunks = [take_chunk((tasks, ids), start, schedule.chunk) for start in starts]
-            # Lanes that no chunk needs take a part of the variants.
-            ranges = np.array(schedule.sample_ranges(len(chunks)), np.int32)
-            parts = [(*chunk, bounds) for chunk in chunks for bounds in ranges]
-            sums = programs.side_by_side(
-                schedule.capacity, _sum_chunk, (frozen, method, key), parts, group=schedule.group
-            )
-            for chunk_tasks, _ in chunks:
-                partial_sums = jax.device_get([next(sums) for _ in ranges])
-                total = jax.tree.map(lambda *values: np.sum(values, 0), *partial_sums)
-                outcome = programs(_finish_chunk, frozen, method, total, chunk_tasks)
-                finished.append(jax.device_get(outcome))
+        shared = model.frozen(long_job=count * variants >= LONG_JOB), strongly_typed(self)
+        results = Joined(count)
+
+        def remaining_chunks(capacity: Capacity) -> Iterator[PyTree]:
+            schedule, programs = plan(count, variants, capacity, chunk_size), Programs(capacity)
+            for chunks, rows in waves((tasks, ids), results.filled, schedule):
+                finished = _run_wave(programs, schedule, shared, key, chunks)
+                yield from downloaded(finished, rows, capacity)
+
+        for chunk in within_memory(model.capacity(pixels.shape[1:]), remaining_chunks, chunk_size):
+            results.add(chunk)
             if progress:
-                progress(min(count, starts[-1] + schedule.chunk), count)
-        return jax.device_put(join_chunks(finished, count))
+                progress(results.filled, count)
+        return as_jax(results.arrays)
+
+
+def _run_wave(
+    programs: Programs,
+    schedule: Schedule,
+    shared: tuple[Classifier, VariantMethod],
+    key: Array,
+    chunks: list[tuple[Task, np.ndarray]],
+) -> Iterator[PyTree]:
+    """Sum and finish the chunks that run side by side."""
+    # Lanes that no chunk needs take a part of the variants.
+    ranges = np.array(schedule.sample_ranges(len(chunks)), np.int32)
+    parts = [(*chunk, bounds) for chunk in chunks for bounds in ranges]
+    sums = programs.side_by_side(_sum_chunk, (*shared, key), parts, group=schedule.group)
+
+    def next_total() -> PyTree:
+        if len(ranges) == 1:
+            return next(sums)
+        partial_sums = jax.device_get([next(sums) for _ in ranges])
+        return jax.tree.map(lambda *values: np.sum(values, 0), *partial_sums)
+
+    return programs.in_turn(_finish_chunk, shared, [(next_total(), tasks) for tasks, _ in chunks])
 
 
 @partial(jax.jit, static_argnames="group")

@@ -20,6 +20,7 @@ from jaxperturb.model.inputs import pixels_for
 from jaxperturb.ops.filters import min_max_scale, resize
 from jaxperturb.pytrees import pytree
 from jaxperturb.runtime.chunks import map_chunks
+from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import AnyArray, Classes, Ids, Images, Key
 
 if TYPE_CHECKING:
@@ -139,7 +140,7 @@ class Explanation(Result):
         rows = pixels, attribution.sum(3)
         drawn = map_chunks(_draw_chunk, None, rows, model.capacity(pixels.shape[1:]))
         result = make_explanation(model, pixels, drawn, tasks.target, tasks.logits)
-        return replace(result, attribution=jax.device_put(attribution))
+        return replace(result, attribution=as_jax(attribution))
 
     @property
     def notes(self) -> list[str]:
@@ -212,4 +213,4 @@ def make_explanation(
         probability=head.value(logits, targets),
         **origin(model, images),
     )
-    return result.on_device() if is_concrete else result
+    return result.as_jax() if is_concrete else result

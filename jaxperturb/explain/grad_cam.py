@@ -16,8 +16,9 @@ from jaxperturb.explain.explanation import Drawn, Empty, Explanation, draw_scale
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.grids import Grids
-from jaxperturb.model.inputs import pixels_for
+from jaxperturb.model.inputs import compact_pixels_for
 from jaxperturb.model.layers import find_layer, public_shape
+from jaxperturb.ops.backend import full_float32
 from jaxperturb.ops.filters import gaussian_blur
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
@@ -117,7 +118,8 @@ def _explain_chunk(
     shared: tuple[GradCam, Classifier, Array], chunk: tuple[Array, Array, Array]
 ) -> tuple[Drawn, Array, Array]:
     (method, model, key), (images, targets, ids) = shared, chunk
-    return method(model, images, targets, sample_keys(key, ids))
+    with full_float32():
+        return method(model, images, targets, sample_keys(key, ids))
 
 
 @declare(presets={"default": {}, "published": {}}, is_quick=True)
@@ -167,7 +169,7 @@ def grad_cam(
     """
     key = check_key(key)
     traced = is_traced(model, images, targets, key)
-    pixels = as_pixels(images) if traced else pixels_for(model, images)
+    pixels = as_pixels(images) if traced else compact_pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
     method = GradCam.for_model(model, shape, layer, preset)
     image_ids = ids if is_traced(ids) else check_ids(ids, count)

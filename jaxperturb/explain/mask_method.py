@@ -27,7 +27,7 @@ from jaxperturb.explain.explanation import Drawn, Empty, Explanation, make_expla
 from jaxperturb.explain.odds_scale import OddsScale, against_fill
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
-from jaxperturb.model.inputs import pixels_for
+from jaxperturb.model.inputs import compact_pixels_for
 from jaxperturb.ops.filters import shift
 from jaxperturb.pytrees import per_image, pytree, static
 from jaxperturb.runtime.devices import check_memory
@@ -203,7 +203,7 @@ class MaskMethod(FixedStepMethod):
         chunk_size: int | None,
     ) -> Explanation:
         """Run the method's `steps` on a batch. `pixel_mask` documents the arguments."""
-        pixels, key = pixels_for(model, images), check_key(key)
+        pixels, key = compact_pixels_for(model, images), check_key(key)
         ids = check_ids(ids, len(pixels))
         if not (self.has_noise() or self.jitter or model.stochastic):
             noise_samples = 1  # they would all be the same

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
-from jaxperturb.checks import check_images, is_8_bit
+from jaxperturb.checks import as_floats, check_images, is_8_bit
 from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.io.image_formats import FORMATS, is_npy
 from jaxperturb.model.classifier import Classifier
@@ -104,7 +104,7 @@ def original_size(path: PathLike, model: Classifier) -> tuple[Size, bool]:
 
 
 def load_image(path: PathLike, model: Classifier) -> np.ndarray:
-    """Read one file as (H, W, C). See `load_images`."""
+    """Read one file as (H, W, C): uint8 if it has 8 bits, or else floats. See `load_images`."""
     # A model that cannot take the file is not the file's fault, so this is outside the `try`.
     shape = input_shape_of(model) if is_npy(path) else photograph_shape(model)
     try:
@@ -168,7 +168,7 @@ def load_images(
     images = np.empty(shape, np.float32)
     read = partial(load_image, model=model.with_fit(fit, pixel_range))
     for index, image in enumerate(map_in_order(read, paths, usable_cores())):
-        images[index] = image
+        images[index] = as_floats(image)
     return images
 
 

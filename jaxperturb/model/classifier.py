@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxperturb.checks import (
     as_pixels,
+    check_choice,
     check_ids,
     check_image_shape,
     check_key,
@@ -35,13 +36,16 @@ from jaxperturb.model.functions import (
 )
 from jaxperturb.model.graph import Graph, Layer, Operation
 from jaxperturb.model.heads import Binary, Head, TaskName, make_head
-from jaxperturb.model.inputs import pixels_for, refuse_torch_module
+from jaxperturb.model.inputs import compact_pixels_for, refuse_torch_module
 from jaxperturb.model.layers import find_layer, from_stored, to_stored
+from jaxperturb.model.precision import PRECISIONS, Precision, resolve_precision
 from jaxperturb.model.preprocessing import Fit, Preprocessing
+from jaxperturb.ops.backend import full_float32
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.compilation import programs_for
 from jaxperturb.runtime.devices import Capacity, capacity, device_of
+from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import Ids, Images, Key, Labels, PyTree
 
 
@@ -56,7 +60,7 @@ class _Static:
     stochastic: bool
     class_names: tuple[str, ...] | None = None
     preprocessing: Preprocessing = Preprocessing()
-    searches_in_bfloat16: bool = False
+    precision: Precision | None = None
     head: Head | None = None
 
 
@@ -204,8 +208,14 @@ class Classifier:
         return self._static.preprocessing
 
     @property
-    def searches_in_bfloat16(self) -> bool:
-        return self._static.searches_in_bfloat16
+    def precision(self) -> Precision | None:
+        """The precision that `with_precision` has chosen, if any."""
+        return self._static.precision
+
+    @property
+    def search_precision(self) -> Precision:
+        """The precision in which masks, attacks and patches are searched for on this device."""
+        return resolve_precision(self.precision, device_of(self.weights))
 
     @property
     def defender(self) -> Defender | None:
@@ -223,26 +233,40 @@ class Classifier:
         )
         return self.tree_unflatten(static, [Defended(defender, self)])
 
-    def with_bfloat16(self) -> Classifier:
-        """The same model, whose masks, attacks and patches are searched for in bfloat16.
+    def with_precision(self, precision: Precision) -> Classifier:
+        """The same model, whose masks, attacks and patches are searched for in this precision.
 
-        Logits, successes and scores still come from float32, and an image that withstands an
-        attack is attacked again in float32. It is meant for GPUs, and is slower on a CPU.
+        Verdicts, probabilities and scores always come from full float32.
+
+        Args:
+            precision: "float32", "tf32" or "bfloat16". A GPU's default is "tf32", in which
+                convolutions and matrix products keep 10 bits of their operands. A CPU has no TF32,
+                and is slower in bfloat16. That needs a converted model.
 
         Returns:
             A Classifier that shares the weights.
 
         Example:
-            >>> import torch, torch_bridge as tb
-            >>> module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 3))
-            >>> tb.convert(module, (2, 2, 3)).with_bfloat16().searches_in_bfloat16
-            True
+            >>> import jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> model.with_precision("float32").search_precision
+            'float32'
         """
-        if not isinstance(self.function, Graph) and self.defender is None:
+        check_choice("precision", precision, PRECISIONS)
+        if precision == "bfloat16" and not (isinstance(self.function, Graph) or self.defender):
             raise ValueError(
                 "bfloat16 is for converted models. A JAX function chooses its own types."
             )
-        return self.tree_unflatten(replace(self._static, searches_in_bfloat16=True), [self.weights])
+        return self._sharing_forms(replace(self._static, precision=precision))
+
+    def with_bfloat16(self) -> Classifier:
+        """Short for `with_precision("bfloat16")`."""
+        return self.with_precision("bfloat16")
+
+    def _sharing_forms(self, static: _Static) -> Classifier:
+        model = self.tree_unflatten(static, [self.weights])
+        model._frozen_forms = self._frozen_forms
+        return model
 
     def with_task(self, task: TaskName, tolerance: float | None = None) -> Classifier:
         """The same model, with another meaning for its outputs.
@@ -271,10 +295,7 @@ class Classifier:
         preprocessing = self.preprocessing.with_fit(fit)
         if pixel_range is not None:
             preprocessing = replace(preprocessing, pixel_range=pixel_range)
-        static = replace(self._static, preprocessing=preprocessing)
-        model = self.tree_unflatten(static, [self.weights])
-        model._frozen_forms = self._frozen_forms
-        return model
+        return self._sharing_forms(replace(self._static, preprocessing=preprocessing))
 
     def __repr__(self) -> str:
         if self.defender is not None:
@@ -484,7 +505,7 @@ class Classifier:
         return jax.vmap(lambda x, k: function(x[None], k)[0])(batch, key.ravel())
 
     def __call__(self, images: Images, *, key: Key = 0, ids: Ids | None = None) -> Array:
-        """Compute the logits of any number of images, in chunks and on the frozen form.
+        """Compute the logits of any number of images, in chunks and in full float32.
 
         Under `jit`, `vmap` or `grad` this is `apply`.
 
@@ -505,11 +526,11 @@ class Classifier:
         key = check_key(key)
         if is_traced(self, images, key):
             return self.apply(as_pixels(images), key)
-        pixels = pixels_for(self, images)
+        pixels = compact_pixels_for(self, images)
         shared = self.frozen(long_job=len(pixels) >= LONG_JOB), key
         rows = pixels, check_ids(ids, len(pixels))
         logits = map_chunks(predict_chunk, shared, rows, self.capacity(pixels.shape[1:]))
-        return jax.device_put(logits)
+        return as_jax(logits)
 
     def frozen(
         self,
@@ -526,7 +547,7 @@ class Classifier:
         Args:
             long_job: Take kernels that are faster but compile more slowly.
             single_image: Take the kernels for one image at a time.
-            bfloat16: Round the operands of convolutions and matrix products to bfloat16.
+            bfloat16: Keep activations, and the weights of convolutions and products, in bfloat16.
             layers: Names that must remain, even if that keeps a BatchNorm from being folded.
 
         Returns:
@@ -556,6 +577,14 @@ class Classifier:
         )
         return Classifier.tree_unflatten(static, [weights])
 
+    def for_search(self, *, long_job: bool, single_image: bool = False) -> Classifier:
+        """The frozen form that the loops search on, with the `search_precision` settled."""
+        precision = self.search_precision
+        form = self.frozen(
+            long_job=long_job, single_image=single_image, bfloat16=precision == "bfloat16"
+        )
+        return form._sharing_forms(replace(form._static, precision=precision))
+
     def capacity(self, image_shape: Sequence[int], copies: int = 0) -> Capacity:
         """Say how the model's device is best filled with images of this shape.
 
@@ -570,4 +599,5 @@ class Classifier:
 def predict_chunk(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
     """The logits of a chunk of images and their ids, for `map_chunks`."""
     (model, key), (images, ids) = shared, chunk
-    return model.apply(images, sample_keys(key, ids))
+    with full_float32():
+        return model.apply(images, sample_keys(key, ids))

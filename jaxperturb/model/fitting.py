@@ -86,9 +86,10 @@ def _resize_and_crop(
 
 
 def fit_picture(picture: Image.Image, model: Classifier, *, may_be_fitted: bool) -> np.ndarray:
-    """Turn a Pillow image of mode RGB, L or F into the model's (H, W, C) input in [0, 1].
+    """Turn a Pillow image of mode RGB, L or F into the model's (H, W, C) input.
 
-    With `may_be_fitted`, a picture that already has the model's size is not resized or cropped.
+    That is uint8, or for mode F floats in [0, 1]. With `may_be_fitted`, a picture that already has
+    the model's size is not resized or cropped.
     """
     height, width, channels = photograph_shape(model)
     if channels == 1 and picture.mode == "RGB":
@@ -101,8 +102,8 @@ def fit_picture(picture: Image.Image, model: Classifier, *, may_be_fitted: bool)
         picture = _resize_and_crop(picture, (width, height), model.preprocessing, border)
     levels = np.asarray(picture)
     if picture.mode == "F":
-        levels = levels.clip(0, 255)  # bicubic and Lanczos filters overshoot
-    return np.broadcast_to(np.atleast_3d(levels), (height, width, channels)) / np.float32(255)
+        levels = levels.clip(0, 255) / np.float32(255)  # bicubic and Lanczos filters overshoot
+    return np.broadcast_to(np.atleast_3d(levels), (height, width, channels))
 
 
 def place_boxes(

@@ -7,6 +7,7 @@ import jax
 
 from jaxperturb.model.graph import Graph
 from jaxperturb.model.graph.freeze import freeze
+from jaxperturb.ops.backend import is_gpu
 from jaxperturb.runtime.devices import device_of
 from jaxperturb.types import PyTree
 
@@ -29,12 +30,17 @@ class _Form(NamedTuple):
     graph: Graph
     weights: PyTree
     source: list[object]
+    device: jax.Device
     workload: Workload
 
-    def serves(self, source: list[object], workload: Workload, layers: Sequence[str]) -> bool:
+    def serves(
+        self, source: list[object], device: jax.Device, workload: Workload, layers: Sequence[str]
+    ) -> bool:
         has_same_weights = list(map(id, self.source)) == list(map(id, source))
         has_layers = {layer.name for layer in self.graph.layers}.issuperset(layers)
-        return has_same_weights and has_layers and self.workload == workload
+        return (
+            has_same_weights and has_layers and (self.device, self.workload) == (device, workload)
+        )
 
 
 class FrozenForms:
@@ -48,10 +54,13 @@ class FrozenForms:
     ) -> tuple[Graph, PyTree]:
         """Return the frozen graph and its weights. The named `layers` remain in it."""
         source = jax.tree.leaves(weights)
+        device = device_of(source)
+        if is_gpu(device):  # a card has the same kernels for every job
+            workload = workload._replace(long_job=True, single_image=False)
         for form in self._forms:
-            if form.serves(source, workload, layers):
+            if form.serves(source, device, workload, layers):
                 return form.graph, form.weights
         with jax.ensure_compile_time_eval():
-            frozen = freeze(graph, weights, device_of(source), layers=layers, **workload._asdict())
-        self._forms = [*self._forms, _Form(*frozen, source, workload)][-_FORMS_KEPT:]
+            frozen = freeze(graph, weights, device, layers=layers, **workload._asdict())
+        self._forms = [*self._forms, _Form(*frozen, source, device, workload)][-_FORMS_KEPT:]
         return frozen

@@ -17,6 +17,7 @@ from jax import Array
 from jaxperturb import losses
 from jaxperturb.checks import NotFiniteError, check_choice, check_number, to_numpy, without_tensors
 from jaxperturb.model.classes import check_classes, class_name, short_name
+from jaxperturb.ops.indexing import pick
 from jaxperturb.types import AnyArray, Labels
 
 TaskName = Literal["softmax", "binary", "multilabel", "regression"]
@@ -110,7 +111,7 @@ class Head:
 
     def evidence(self, logits: Array, target: Array) -> Array:
         """The number that speaks for the target, as Grad-CAM and extremal masks follow it."""
-        return logits[target]
+        return pick(logits, target)
 
     def log_odds(self, logits: Array, target: Array) -> Array:
         """log(p / (1 − p)) of the target."""
@@ -125,12 +126,12 @@ class Head:
 
         An entry that cannot lose it is infinite.
         """
-        return logits[label] - losses.without(logits, label)
+        return pick(logits, label) - losses.without(logits, label)
 
     def label_margin(self, logits: Array, label: Array) -> Array:
         """The least of the `leads`."""
         leads = self.leads(logits, label)
-        return leads[leads.argmin()]
+        return pick(leads, leads.argmin())
 
     def label_log_odds(self, logits: Array, label: Array) -> Array:
         """A smooth `label_margin`. For a class, or one label that is on, it is the log-odds."""
@@ -204,7 +205,7 @@ class Binary(Head):
         return logits[:, 1:]
 
     def evidence(self, logits: Array, target: Array) -> Array:
-        return logits[target] - logits[1 - target]
+        return pick(logits, target) - pick(logits, 1 - target)
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ class _SeparateOutputs(Head):
         return True
 
     def log_odds(self, logits: Array, target: Array) -> Array:
-        return logits[target]
+        return pick(logits, target)
 
     def targeted_gain(self, logits: Array, label: Array, way: Array) -> Array:
         return -self.leads(logits, label)[way]

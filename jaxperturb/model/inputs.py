@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
-from jaxperturb.checks import check_images
+from jaxperturb.checks import as_floats, check_compact_images
 from jaxperturb.types import Images
 
 if TYPE_CHECKING:
@@ -49,11 +49,17 @@ def _fit_pictures(model: Classifier, pictures: Sequence[Image]) -> np.ndarray:
     from jaxperturb.model.fitting import fit_picture
 
     decoded = (decode(p, model.preprocessing.pixel_range, may_change=False) for p in pictures)
-    return np.stack([fit_picture(picture, model, may_be_fitted=True) for picture in decoded])
+    fitted = (fit_picture(picture, model, may_be_fitted=True) for picture in decoded)
+    return np.stack([as_floats(pixels) for pixels in fitted])
 
 
 def pixels_for(model: Classifier, images: Images) -> np.ndarray:
     """Check the model, and return the images as the float32 (N, H, W, C) array that it takes."""
+    return as_floats(compact_pixels_for(model, images))
+
+
+def compact_pixels_for(model: Classifier, images: Images) -> np.ndarray:
+    """Like `pixels_for`, but uint8 stays so until it reaches the device. See `transfers.upload`."""
     check_model(model)
     if _is_picture(images):
         images = [images]
@@ -62,4 +68,4 @@ def pixels_for(model: Classifier, images: Images) -> np.ndarray:
         # A model of 2 or 4 channels takes a picture's own, such as its alpha channel.
         if pictures and len(pictures) == len(images) and model.input_shape[2] in (1, 3):
             return _fit_pictures(model, pictures)
-    return check_images(images, model.input_shape)
+    return check_compact_images(images, model.input_shape)

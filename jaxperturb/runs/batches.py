@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from jaxperturb.checks import NotFiniteError, check_images
+from jaxperturb.checks import NotFiniteError, as_floats, check_compact_images
 from jaxperturb.io.images import UnreadableImageError, load_image, save_image, to_picture
 from jaxperturb.io.inputs import Input, Pixels
 from jaxperturb.io.layout import ARRAYS, PICTURES, PREVIEWS
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.decoding import decode
-from jaxperturb.model.fitting import fit_picture
+from jaxperturb.model.fitting import fit_picture, input_shape_of
 from jaxperturb.runs.fingerprints import checksum, file_checksum
 from jaxperturb.runs.job import Job, Outcome
 from jaxperturb.runs.journal import Record
@@ -53,7 +53,8 @@ class Batch(NamedTuple):
     Attributes:
         inputs: All of them, readable or not.
         checksums: The checksum of each.
-        images: (N, H, W, C), with a row for each readable input.
+        images: (N, H, W, C), with a row for each readable input. They are uint8 if all of them
+            are, which is a quarter to send to a card, and otherwise floats.
         unreadable: Why each of the others could not be read, by its position in `inputs`.
     """
 
@@ -84,35 +85,36 @@ def _fit_dataset_image(pixels: Pixels, model: Classifier) -> np.ndarray:
     if isinstance(pixels, Image.Image):
         picture = decode(pixels.copy(), model.preprocessing.pixel_range)
         return fit_picture(picture, model, may_be_fitted=True)
-    (image,) = check_images(pixels[None], pixels.shape)
+    (image,) = check_compact_images(pixels[None], pixels.shape)
     if image.shape == model.input_shape:
         return image
     if image.shape[2] not in (1, 3):
         raise ValueError(f"The model takes images of {model.input_shape}, not {image.shape}.")
-    return fit_picture(to_picture(image), model, may_be_fitted=True)
+    return fit_picture(to_picture(as_floats(image)), model, may_be_fitted=True)
 
 
 def read_batch(inputs: Sequence[Input], model: Classifier) -> Batch:
     """Read the inputs, fitted to the model. An unreadable file is noted, and raises no error."""
-    images = np.empty((len(inputs), *(model.input_shape or ())), np.float32)
     unreadable = {}
 
-    def read(position: int) -> int | None:
-        """Fill in one input's image, and return its checksum."""
+    def read(position: int) -> tuple[np.ndarray | None, int | None]:
+        """Return one input's image, if it is readable, and its checksum."""
         item = inputs[position]
         if item.pixels is not None:
             pixels = item.pixels()
-            images[position] = _fit_dataset_image(pixels, model)
-            return checksum(item, pixels)
+            return _fit_dataset_image(pixels, model), checksum(item, pixels)
         try:
-            images[position] = load_image(item.path, model)
+            return load_image(item.path, model), checksum(item)
         except UnreadableImageError as error:
             unreadable[position] = Failure(UNREADABLE, error.reason)
-        return checksum(item)
+            return None, checksum(item)
 
-    checksums = _for_each_position(read, inputs)
-    readable_images = np.delete(images, list(unreadable), 0) if unreadable else images
-    return Batch(inputs, checksums, readable_images, unreadable)
+    results = _for_each_position(read, inputs)
+    images = [image for image, _ in results if image is not None]
+    if any(image.dtype != np.uint8 for image in images):
+        images = [as_floats(image) for image in images]
+    stacked = np.array(images).reshape(-1, *input_shape_of(model))
+    return Batch(inputs, [its_checksum for _, its_checksum in results], stacked, unreadable)
 
 
 def _results(

@@ -20,6 +20,7 @@ from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import DEFAULT_FIGURES, FORMAT_KEY, RESULTS, SUMMARY, is_run_folder
 from jaxperturb.io.tables import append_rows, write_table
 from jaxperturb.model.fitting import input_shape_of
+from jaxperturb.ops.backend import is_gpu
 from jaxperturb.runs import format_1, locks
 from jaxperturb.runs.batches import (
     COMMON_COLUMNS,
@@ -56,6 +57,8 @@ from jaxperturb.runtime.threads import map_in_order, usable_cores
 
 # A wave is a full chunk for every lane. A batch of several waves has at most this much in pixels.
 _MAX_BATCH_BYTES = 128 * MEGABYTE
+# A card needs several chunks in a batch, so that one travels while it works on another.
+_MAX_BATCH_BYTES_FOR_CARD = 1024 * MEGABYTE
 # The memory that a run needs, in batches: the three under way, and the results of two of them.
 _COPIES_OF_BATCH = 8
 # Hosts must cut the same batches whatever their devices, so they all assume a wave of this size.
@@ -118,8 +121,11 @@ def _default_batch_size(job: Job, hosts: int) -> int:
         return max(1, min(_WAVE_OF_ANY_HOST * job.waves, _MAX_BATCH_BYTES // image_bytes))
     capacity = job.model.capacity(input_shape_of(job.model))
     wave = capacity.lanes * capacity.batch
+    wanted = _MAX_BATCH_BYTES
+    if is_gpu(capacity.device):
+        wanted = capacity.lanes * _MAX_BATCH_BYTES_FOR_CARD
     # All copies of the batch together take at most a quarter of the host's memory.
-    max_bytes = min(_MAX_BATCH_BYTES, memory_of() / (4 * _COPIES_OF_BATCH))
+    max_bytes = min(wanted, memory_of() / (4 * _COPIES_OF_BATCH))
     return wave * int(max(1, min(job.waves, max_bytes // (wave * image_bytes))))
 
 

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jaxperturb import __version__
 from jaxperturb.checks import check_count
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import FORMAT_KEY, SETTINGS, is_run_folder
@@ -36,7 +37,7 @@ _DIGEST_MEANINGS = {
 }
 # An array with more values is stored as its fingerprint.
 _MAX_STORED_VALUES = 64
-_LIBRARIES = "jaxperturb", "jax", "optax", "numpy", "pillow"
+_LIBRARIES = "jax", "optax", "numpy", "pillow"
 
 
 def _storable(value: np.ndarray | np.generic) -> Json:
@@ -59,7 +60,7 @@ def describe_run(
     model = job.model
     device = device_of(model.weights)
     labels = [-1 if item.label is None else item.label for item in inputs]
-    versions = {name: version(name) for name in _LIBRARIES}
+    versions = {"jaxperturb": __version__} | {name: version(name) for name in _LIBRARIES}
     settings = {
         "command": job.settings["command"],
         "input_shape": input_shape_of(model),
@@ -69,7 +70,8 @@ def describe_run(
         "labels_fingerprint": fingerprint(labels),
         "inputs": len(inputs),
         "figures": check_count("figures", figures, 0, 2**32),
-        "bfloat16": model.searches_in_bfloat16,
+        "bfloat16": model.precision == "bfloat16",
+        **({"precision": model.precision} if model.precision in ("float32", "tf32") else {}),
         "mean": model.mean,
         "std": model.std,
         "preprocessing": asdict(model.preprocessing),
@@ -83,6 +85,7 @@ def describe_run(
             "platform": device.platform,
             "kind": device.device_kind,
             "cores": usable_cores(),
+            "search_precision": model.search_precision,
         },
         "versions": versions | {"python": platform.python_version()},
     }

@@ -1,15 +1,17 @@
 """Cutting a batch into chunks of a few fixed sizes, and running them on every core or device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import islice
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxperturb.runtime.compilation import Jitted, Programs
 from jaxperturb.runtime.devices import Capacity
-from jaxperturb.runtime.schedule import plan
+from jaxperturb.runtime.memory import within_memory
+from jaxperturb.runtime.schedule import Schedule, plan
+from jaxperturb.runtime.transfers import downloaded, empty_on_host, uploaded
 from jaxperturb.types import AnyArray, Progress, PyTree
 
 Tree = TypeVar("Tree")
@@ -40,10 +42,42 @@ def take_rows(arrays: Tree, rows: int | slice | AnyArray) -> Tree:
     return jax.tree.map(lambda array: array[rows], arrays)
 
 
-def join_chunks(chunks: Sequence[Tree], count: int, *, on_device: bool = False) -> Tree:
-    """Undo `take_chunk`. NumPy does it by default, since JAX would compile for every new count."""
-    concatenate = jnp.concatenate if on_device else np.concatenate
-    return jax.tree.map(lambda *parts: concatenate(parts)[:count], *chunks)
+def waves(arrays: Tree, first: int, schedule: Schedule) -> Iterator[tuple[list[Tree], int]]:
+    """From row `first` on, yield a chunk for each lane, on its device, and their count of rows."""
+    count, size = len(jax.tree.leaves(arrays)[0]), schedule.chunk
+    chunks = (take_chunk(arrays, start, size) for start in range(first, count, size))
+    on_devices = uploaded(chunks, schedule.capacity)
+    wave = size * schedule.capacity.lanes
+    for start in range(first, count, wave):
+        yield list(islice(on_devices, schedule.capacity.lanes)), min(wave, count - start)
+
+
+class Joined:
+    """The results of `count` images on the host, which are filled in chunk by chunk.
+
+    NumPy joins them, since JAX would compile for every new count.
+
+    Attributes:
+        arrays: A pytree with `count` rows in each array.
+        filled: How many rows have been added.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.arrays: PyTree = None
+        self.filled = 0
+
+    def add(self, chunk: PyTree, rows: np.ndarray | None = None) -> None:
+        """Copy a chunk of NumPy arrays into these `rows`, or by default into the next ones."""
+        if not self.filled:
+            self.arrays = jax.tree.map(
+                lambda part: empty_on_host((self.count, *part.shape[1:]), part.dtype), chunk
+            )
+        parts = jax.tree.leaves(chunk)
+        places = slice(self.filled, self.filled + len(parts[0])) if rows is None else rows
+        for whole, part in zip(jax.tree.leaves(self.arrays), parts, strict=True):
+            whole[places] = part
+        self.filled += len(parts[0])
 
 
 def map_chunks(
@@ -53,11 +87,8 @@ def map_chunks(
     capacity: Capacity,
     progress: Progress | None = None,
     size: int | None = None,
-    programs: Programs | None = None,
-    *,
-    on_device: bool = False,
 ) -> PyTree:
-    """Apply the jitted `function(shared, chunk)` to all rows of `arrays`, and join the results.
+    """Apply the jitted `function(shared, chunk)` to all rows of `arrays`, in full float32.
 
     Args:
         function: Returns a pytree with a row for each row of its chunk.
@@ -65,16 +96,23 @@ def map_chunks(
         arrays: A pytree with a row for each image.
         capacity: The lanes to run on.
         progress: Called with the rows that are done, and the rows in all.
-        size: The rows in a chunk. By default the planner chooses.
-        programs: The compiled programs of an earlier call, to use again.
-        on_device: Leave the results on the device, instead of returning NumPy arrays.
+        size: The rows in a chunk, if they fit in memory. By default the planner chooses.
+
+    Returns:
+        The joined results, as NumPy arrays.
     """
     count = len(jax.tree.leaves(arrays)[0])
-    size = size or plan(count, 1, capacity).chunk
-    parts = ((take_chunk(arrays, start, size),) for start in range(0, count, size))
-    chunks = []
-    for chunk in (programs or Programs()).side_by_side(capacity, function, (shared,), parts):
-        chunks.append(chunk if on_device else jax.device_get(chunk))
+    results = Joined(count)
+
+    def remaining_chunks(lanes: Capacity) -> Iterator[PyTree]:
+        chunk = size if size and lanes.batch == capacity.batch else plan(count, 1, lanes).chunk
+        starts = range(results.filled, count, chunk)
+        parts = uploaded(((take_chunk(arrays, start, chunk),) for start in starts), lanes)
+        outputs = Programs(lanes).side_by_side(function, (shared,), parts)
+        return downloaded(outputs, count - results.filled, lanes)
+
+    for chunk in within_memory(capacity, remaining_chunks):
+        results.add(chunk)
         if progress:
-            progress(min(count, len(chunks) * size), count)
-    return join_chunks(chunks, count, on_device=on_device)
+            progress(results.filled, count)
+    return results.arrays

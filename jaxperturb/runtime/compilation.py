@@ -1,9 +1,10 @@
 """Compiling programs, and running one on several chunks at once: on threads, or on devices."""
 
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain, islice
+from math import inf
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxperturb.ops.backend import default_device, full_float32, is_gpu
 from jaxperturb.runtime.devices import Capacity, check_memory, compiler_options, device_of
 from jaxperturb.runtime.threads import map_in_order
 from jaxperturb.types import PyTree
@@ -39,7 +41,9 @@ class _ProgramCache:
         """This cache's copy of a jitted function, with its static arguments bound."""
         key = function, *static.items()
         if key not in self._copies:
-            self._copies[key] = jax.jit(partial(inspect.unwrap(function), **static))
+            # Only `jit` is taken off. Any `shard_map` under it must stay.
+            inner = function.__wrapped__  # type: ignore[attr-defined]
+            self._copies[key] = jax.jit(partial(inner, **static))
         return self._copies[key]
 
     def with_memory_use(self, compiled: jax.stages.Compiled) -> tuple[Program, int]:
@@ -74,20 +78,32 @@ def programs_for(architecture: Hashable) -> object:
     return _latest
 
 
-def compile_for(
-    function: Jitted, *args: PyTree, quick: bool = False, **static: Hashable
-) -> Program:
-    """Compile a jitted function for these arguments. JAX caches the result.
+def lower_for(
+    device: jax.Device, function: Jitted, *args: PyTree, **static: Hashable
+) -> jax.stages.Lowered:
+    """Trace a jitted function for this kind of device.
 
-    JAX's context managers (precision, default device) hold only in the thread that entered them.
-    So programs are compiled in the caller's thread, and other threads only call them.
+    It is in full float32, apart from any part that chooses another precision, as a search does.
     """
-    device, programs = device_of(args), _latest
-    lowered = programs.jitted(function, static).lower(*args)
+    is_like_default = device.platform == default_device().platform
+    with full_float32(), nullcontext() if is_like_default else jax.default_device(device):
+        return _latest.jitted(function, static).lower(*args)
+
+
+def compile_for(
+    function: Jitted, *args: PyTree, quick: bool = False, limit: float = inf, **static: Hashable
+) -> Program:
+    """Compile a jitted function for these arguments. Raise if it needs over `limit` bytes.
+
+    JAX caches the result. Its context managers (precision, default device) hold only in the thread
+    that entered them. So programs are compiled in the caller's thread, and others only call them.
+    """
+    device = device_of(args)
+    lowered = lower_for(device, function, *args, **static)
     # XLA takes numbers as options too, which JAX's annotation leaves out.
     compiled = lowered.compile(compiler_options(device, quick=quick))  # type: ignore[arg-type]
-    program, needed = programs.with_memory_use(compiled)
-    check_memory("One step with these settings", needed, device)
+    program, needed = _latest.with_memory_use(compiled)
+    check_memory("One step with these settings", needed, device, limit)
     return program
 
 
@@ -123,54 +139,59 @@ def _sharded(parts: Sequence[PyTree], mesh: Mesh) -> PyTree:
     return jax.tree.map(join, *parts, *repeats)
 
 
-def _shard_on(device: jax.Device, array: jax.Array) -> jax.Array:
-    return next(shard.data for shard in array.addressable_shards if shard.device == device)
-
-
 class Programs:
-    """The compiled programs of one run.
+    """The compiled programs of one run, and the lanes that they run on.
 
     They are held here because a look-up in JAX's own cache takes milliseconds.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
         self._compiled: dict[Hashable, Program] = {}
+        self._uses_all_devices = False
         # By the id of each shared array: the array, which keeps its id in use, and its replica.
-        self._replicas: dict[int, tuple[object, jax.Array]] = {}
+        self._replicas: dict[int, tuple[jax.Array, jax.Array]] = {}
 
     def find(self, function: Jitted, *args: PyTree, **static: Hashable) -> Program:
         """The program for arguments of these shapes, which is compiled on first use."""
         leaves, structure = jax.tree.flatten(args)
         signature = function, structure, *map(np.shape, leaves), *static.items()
         if signature not in self._compiled:
-            self._compiled[signature] = compile_for(function, *args, quick=False, **static)
+            limit = self.capacity.program_bytes
+            program = compile_for(function, *args, quick=False, limit=limit, **static)
+            self._compiled[signature] = program
         return self._compiled[signature]
 
-    def __call__(self, function: Jitted, *args: PyTree, **static: Hashable) -> PyTree:
-        return self.find(function, *args, **static)(*args)
-
-    def side_by_side(
-        self,
-        capacity: Capacity,
-        function: Jitted,
-        shared: tuple,
-        parts: Iterable[tuple],
-        **static: Hashable,
+    def in_turn(
+        self, function: Jitted, shared: tuple, parts: Iterable[tuple], **static: Hashable
     ) -> Iterator[PyTree]:
         """Compile now, and then yield `function(*shared, *part)` for each part, in order.
 
-        Each part runs on a lane of its own. The parts have equal shapes, and neither they nor the
-        results hold scalars.
+        The devices take the parts in turn, and each result stays on the device that made it. A card
+        is not waited for. The parts have equal shapes, and neither they nor the results hold
+        scalars.
         """
         rest = iter(parts)
-        first = list(islice(rest, max(2, capacity.lanes)))
-        # One chunk stays on one device, unless the program for all devices is already there.
-        if capacity.devices and (len(first) > 1 or self._replicas):
-            mesh = mesh_of(capacity.devices)
-            on_mesh = _for_mesh(function, mesh, tuple(static.items()))
-            shared = self._replicated(shared, mesh)
-            program = partial(self.find(on_mesh, shared, _sharded(first, mesh)), shared)
-            return _in_waves(program, mesh, chain(first, rest))
+        first = list(islice(rest, max(1, len(self.capacity.devices))))
+        # One chunk stays on one device, unless the programs for all devices are already there.
+        self._uses_all_devices |= len(first) > 1
+        if not self._uses_all_devices:
+            program = self.find(function, *shared, *first[0], **static)
+            return (program(*shared, *part) for part in chain(first, rest))
+        mesh = mesh_of(self.capacity.devices)
+        on_mesh = _for_mesh(function, mesh, tuple(static.items()))
+        shared = jax.tree.map(partial(self._replica, mesh), shared)
+        program = partial(self.find(on_mesh, shared, _sharded(first, mesh)), shared)
+        return _in_waves(program, mesh, chain(first, rest))
+
+    def side_by_side(
+        self, function: Jitted, shared: tuple, parts: Iterable[tuple], **static: Hashable
+    ) -> Iterator[PyTree]:
+        """Like `in_turn`, but for the network: on one CPU, each lane gets a thread."""
+        if self.capacity.devices or is_gpu(self.capacity.device):
+            return self.in_turn(function, shared, parts, **static)
+        rest = iter(parts)
+        first = list(islice(rest, 2))
         program = partial(self.find(function, *shared, *first[0], **static), *shared)
 
         def call(part: tuple) -> PyTree:
@@ -178,24 +199,22 @@ class Programs:
 
         if len(first) == 1:
             return map(call, first)
-        return map_in_order(call, chain(first, rest), capacity.lanes)
+        return map_in_order(call, chain(first, rest), self.capacity.lanes)
 
-    def _replicated(self, shared: tuple, mesh: Mesh) -> tuple:
-        """Copy the shared arrays to every device. The weights are copied once, not in each call."""
-        leaves, structure = jax.tree.flatten(shared)
-        replicate = partial(jax.device_put, device=NamedSharding(mesh, WHOLE))
-        self._replicas = {
-            id(leaf): self._replicas.get(id(leaf)) or (leaf, replicate(leaf)) for leaf in leaves
-        }
-        return jax.tree.unflatten(structure, [self._replicas[id(leaf)][1] for leaf in leaves])
+    def _replica(self, mesh: Mesh, array: PyTree) -> jax.Array:
+        """Copy a shared array to every device. Weights are copied once, not in each call."""
+        if id(array) in self._replicas:
+            return self._replicas[id(array)][1]
+        replica = jax.device_put(array, NamedSharding(mesh, WHOLE))
+        if isinstance(array, jax.Array):
+            self._replicas[id(array)] = array, replica
+        return replica
 
 
 def _in_waves(program: Program, mesh: Mesh, parts: Iterator[tuple]) -> Iterator[PyTree]:
-    """Run a part on each device at a time.
-
-    The results come back to the first device, where the small programs between two calls run.
-    """
+    """Run a part on each device at a time, and yield each device's result."""
     while wave := list(islice(parts, mesh.size)):
-        results = jax.block_until_ready(program(_sharded(wave, mesh)))
+        leaves, structure = jax.tree.flatten(program(_sharded(wave, mesh)))
+        shards = [{part.device: part.data for part in leaf.addressable_shards} for leaf in leaves]
         for device in mesh.devices[: len(wave)]:
-            yield jax.device_put(jax.tree.map(partial(_shard_on, device), results), mesh.devices[0])
+            yield jax.tree.unflatten(structure, [by_device[device] for by_device in shards])

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import psutil
 
+from jaxperturb.ops.backend import default_device, is_gpu
 from jaxperturb.runtime.limits import memory_limit
 from jaxperturb.runtime.threads import usable_cores
 from jaxperturb.types import PyTree
@@ -21,12 +22,22 @@ _MAX_GPU_CHUNK = 4096
 # The activations of a chunk on a CPU stay between these sizes, unless the weights are larger.
 _MIN_CPU_CHUNK_BYTES = 8 * MEGABYTE
 _MAX_CPU_CHUNK_BYTES = 384 * MEGABYTE
-_MAX_GPU_CHUNK_BYTES = 16 * GIGABYTE
+_MAX_GPU_CHUNK_BYTES = 12 * GIGABYTE
 # Roughly how many bytes of activations a lane takes forward and back in a second.
 _CPU_BYTES_PER_SECOND = 700 * MEGABYTE
 _GPU_BYTES_PER_SECOND = 200_000 * MEGABYTE
 # For a GPU whose allocator does not report a limit.
 _ASSUMED_GPU_MEMORY = 4 * GIGABYTE
+# A compiled step holds about this fraction of the activations at once, as a first guess.
+_LIVE_FRACTION = 1 / 3
+
+
+class OutOfMemoryError(MemoryError, ValueError):
+    """Something needs more memory than there is: `excess` times as much, where that is known."""
+
+    def __init__(self, message: str, excess: float = 1) -> None:
+        super().__init__(message)
+        self.excess = excess
 
 
 class Footprint(NamedTuple):
@@ -42,6 +53,11 @@ class Footprint(NamedTuple):
     activations: int
     held: int = 0
 
+    @property
+    def least_image_bytes(self) -> float:
+        """What one image needs. A backward pass keeps about half of the activations."""
+        return self.activations / 2 + self.held
+
 
 class Capacity(NamedTuple):
     """How much work a device takes at once, and how fast, for one model.
@@ -50,20 +66,28 @@ class Capacity(NamedTuple):
     run.
 
     Attributes:
+        device: The device of the first lane.
         lanes: How many streams of work run side by side.
         batch: The largest chunk that is worth running in one lane. It is a power of two.
         overhead: The fixed cost of one compiled call, as the number of images that take as long.
         images_per_second: Roughly how many images a lane takes forward and back in a second.
         devices: One device for each lane, or none if all lanes are on one device.
         most: The most images that fit in a lane's memory.
+        program_bytes: A compiled program that needs more memory gets a smaller chunk.
     """
 
+    device: jax.Device
     lanes: int
     batch: int
     overhead: float
     images_per_second: float = 1000.0
     devices: tuple[jax.Device, ...] = ()
     most: float = inf
+    program_bytes: float = inf
+
+    def device_for(self, part: int) -> jax.Device:
+        """The device for a run's part with this number. The lanes take the parts in turn."""
+        return self.devices[part % self.lanes] if self.devices else self.device
 
     def check_chunk(self, size: int) -> None:
         """Raise if a chunk of this many images does not fit in memory."""
@@ -73,16 +97,12 @@ class Capacity(NamedTuple):
             )
 
 
-def default_device() -> jax.Device:
-    """Return the device on which JAX puts new arrays."""
-    (device,) = jax.device_put(0).devices()
-    return device
-
-
 def device_of(weights: PyTree) -> jax.Device:
-    """Return the device that holds `weights`, or the default one if none is a JAX array."""
+    """Return the device to run on: that of `jax.default_device`, or else that of `weights`."""
     arrays = [leaf for leaf in jax.tree.leaves(weights) if isinstance(leaf, jax.Array)]
-    return min(arrays[0].devices(), key=lambda device: device.id) if arrays else default_device()
+    if jax.default_device.value is not None or not arrays:
+        return default_device()
+    return min(arrays[0].devices(), key=lambda device: device.id)
 
 
 def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, int | str] | None:
@@ -117,69 +137,71 @@ def memory_of(device: jax.Device | None = None) -> float:
     return min(psutil.virtual_memory().total, memory_limit())
 
 
-def check_memory(what: str, needed: float, device: jax.Device | None = None) -> None:
+def check_memory(
+    what: str, needed: float, device: jax.Device | None = None, limit: float = inf
+) -> None:
     """Raise if `needed` bytes cannot fit, before the system kills the process for them.
 
-    `what` begins the message. Without a `device`, the host's memory is meant.
+    `what` begins the message. Without a `device`, the host's memory is meant. With a `limit`, only
+    that many of its bytes count.
     """
-    if needed > memory_of(device):
-        raise ValueError(
+    available = min(memory_of(device), limit)
+    if needed > available:
+        raise OutOfMemoryError(
             f"{what} needs about {needed / GIGABYTE:,.1f} GB of memory, and there are "
-            f"{memory_of(device) / GIGABYTE:,.1f} GB."
+            f"{available / GIGABYTE:,.1f} GB.",
+            needed / available,
         )
 
 
-def _power_of_two_within(value: float, limit: int) -> int:
+def power_of_two_within(value: float, limit: int) -> int:
     """Return the largest power of two that exceeds neither number, and at least 1."""
     return 1 << (max(1, min(int(value), limit)).bit_length() - 1)
 
 
-def _cpu_capacity(
-    footprint: Footprint, memory: float, max_images: float, devices: tuple[jax.Device, ...]
-) -> Capacity:
+def _cpu_capacity(devices: tuple[jax.Device, ...], footprint: Footprint, memory: float) -> Capacity:
     """Give each core, or each of several `devices`, a lane of small chunks."""
     # Four images share the cost of reading the weights; more only fall out of the caches.
     # Scratch memory is paged in anew for every call, so large activations get fewer.
     max_bytes = max(_MAX_CPU_CHUNK_BYTES, 2 * footprint.weights)
     chunk_bytes = min(max(4 * footprint.activations, _MIN_CPU_CHUNK_BYTES), max_bytes)
-    chunk = _power_of_two_within(chunk_bytes / footprint.activations, _MAX_CPU_CHUNK)
+    chunk = power_of_two_within(chunk_bytes / footprint.activations, _MAX_CPU_CHUNK)
     # All lanes share the memory, and half of it is left for the frozen forms and the images.
     images_in_memory = memory / 2 / (footprint.activations + footprint.held)
-    chunk = _power_of_two_within(images_in_memory, chunk)
-    lanes = len(devices) or int(np.clip(images_in_memory // chunk, 1, usable_cores()))
+    chunk = power_of_two_within(images_in_memory, chunk)
+    lanes = len(devices)
+    if lanes == 1:
+        lanes = int(np.clip(images_in_memory // chunk, 1, usable_cores()))
     overhead = (footprint.weights + MEGABYTE) / footprint.activations
     images_per_second = _CPU_BYTES_PER_SECOND / footprint.activations
-    return Capacity(lanes, chunk, overhead, images_per_second, devices, max_images / lanes)
+    most = memory / footprint.least_image_bytes / lanes
+    return Capacity(devices[0], lanes, chunk, overhead, images_per_second, most=most)
 
 
-def _gpu_capacity(
-    footprint: Footprint, memory: float, max_images: float, devices: tuple[jax.Device, ...]
-) -> Capacity:
-    """Give each accelerator one lane, with chunks that are sized from its memory."""
-    lanes = len(devices) or 1
-    if memory == inf:
-        memory = _ASSUMED_GPU_MEMORY
-    # Half the memory is left for cuDNN's workspaces and the user's own arrays.
-    free_bytes = memory / 2 - 2 * footprint.weights
-    # Between two calls, the first device holds what every lane keeps.
-    image_bytes = footprint.activations + lanes * footprint.held
-    images = min(free_bytes / image_bytes, _MAX_GPU_CHUNK_BYTES / footprint.activations)
-    chunk = _power_of_two_within(images, _MAX_GPU_CHUNK)
-    overhead = chunk / 16
-    images_per_second = _GPU_BYTES_PER_SECOND / footprint.activations
-    return Capacity(lanes, chunk, overhead, images_per_second, devices, max_images)
+def _gpu_capacity(devices: tuple[jax.Device, ...], footprint: Footprint, memory: float) -> Capacity:
+    """Give each card one lane. The compiler's count of a program's memory corrects this guess."""
+    most = memory / footprint.least_image_bytes
+    # Half the memory is left for the chunks that wait, the weights and the user's own arrays.
+    program_bytes = (_ASSUMED_GPU_MEMORY if memory == inf else memory) / 2
+    image_bytes = _LIVE_FRACTION * footprint.activations + footprint.held
+    images_in_memory = (program_bytes - footprint.weights) / image_bytes
+    images = min(images_in_memory, _MAX_GPU_CHUNK_BYTES / footprint.activations)
+    chunk = power_of_two_within(images, _MAX_GPU_CHUNK)
+    return Capacity(
+        devices[0],
+        len(devices),
+        chunk,
+        overhead=chunk / 16,
+        images_per_second=_GPU_BYTES_PER_SECOND / footprint.activations,
+        most=most,
+        program_bytes=program_bytes,
+    )
 
 
 def capacity(device: jax.Device, footprint: Footprint) -> Capacity:
     """Estimate the capacity of a device and those beside it. Raise if not one image fits."""
-    # A backward pass keeps about half of the activations.
-    min_image_bytes = footprint.activations / 2 + footprint.held
-    check_memory("One image in this model", footprint.weights + min_image_bytes, device)
-    memory = memory_of(device)
-    max_images = memory / min_image_bytes
+    check_memory("One image in this model", footprint.weights + footprint.least_image_bytes, device)
     devices = tuple(devices_beside(device))
-    if len(devices) == 1:
-        devices = ()
-    if device.platform == "cpu":
-        return _cpu_capacity(footprint, memory, max_images, devices)
-    return _gpu_capacity(footprint, memory, max_images, devices)
+    estimate = _gpu_capacity if is_gpu(device) else _cpu_capacity
+    found = estimate(devices, footprint, memory_of(device))
+    return found._replace(devices=devices) if len(devices) > 1 else found

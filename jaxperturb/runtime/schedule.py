@@ -3,8 +3,12 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+from jaxperturb.ops.backend import is_gpu
 from jaxperturb.ops.windows import ceil_div
-from jaxperturb.runtime.devices import Capacity
+from jaxperturb.runtime.devices import Capacity, power_of_two_within
+
+# A GPU's middle size of chunk is this many times smaller than its largest.
+NARROWING = 8
 
 
 class Schedule(NamedTuple):
@@ -21,11 +25,6 @@ class Schedule(NamedTuple):
     group: int
     samples: int
     capacity: Capacity
-
-    def waves(self, count: int) -> list[range]:
-        """For each set of chunks that run side by side, the index of each chunk's first image."""
-        starts, lanes = range(0, count, self.chunk), self.capacity.lanes
-        return [starts[first : first + lanes] for first in range(0, len(starts), lanes)]
 
     def sample_ranges(self, chunks: int) -> list[tuple[int, int]]:
         """Divide one chunk's samples among the lanes that `chunks` chunks would leave idle."""
@@ -47,16 +46,20 @@ class Schedule(NamedTuple):
         return cost + overhead if len(ranges) > 1 else cost
 
 
-def plan(count: int, samples: int, capacity: Capacity, chunk_size: int | None = None) -> Schedule:
-    """Choose the quickest schedule for `count` images with `samples` samples each.
+def _chunk_sizes(samples: int, capacity: Capacity) -> list[int]:
+    """Any power of two on a CPU. A GPU gets three sizes, as it tunes its kernels anew for each."""
+    if not is_gpu(capacity.device):
+        return [2**exponent for exponent in range(capacity.batch.bit_length())]
+    largest = power_of_two_within(capacity.batch / samples, capacity.batch)
+    return sorted({1, ceil_div(largest, NARROWING), largest})
 
-    Unless `chunk_size` is given, a chunk is a power of two, so few programs are ever compiled.
-    """
+
+def plan(count: int, samples: int, capacity: Capacity, chunk_size: int | None = None) -> Schedule:
+    """Choose the quickest schedule for `count` images with `samples` samples each."""
     capacity.check_chunk(chunk_size or 1)
-    powers_of_two = [2**exponent for exponent in range(capacity.batch.bit_length())]
     candidates = [
         Schedule(chunk, group, samples, capacity)
-        for chunk in ([chunk_size] if chunk_size else powers_of_two)
+        for chunk in ([chunk_size] if chunk_size else _chunk_sizes(samples, capacity))
         for group in range(1, max(1, min(samples, capacity.batch // chunk)) + 1)
     ]
     return min(candidates, key=lambda schedule: schedule.cost(count))

@@ -10,9 +10,11 @@ from jax import Array
 from jaxperturb.engine.fixed_steps import strongly_typed
 from jaxperturb.gabor.network import GaborNetwork
 from jaxperturb.io.datasets import Dataset
+from jaxperturb.model.precision import resolve_precision
+from jaxperturb.ops.backend import default_device
 from jaxperturb.ops.windows import ceil_div
-from jaxperturb.runtime.compilation import Programs
-from jaxperturb.runtime.devices import MEGABYTE, default_device
+from jaxperturb.runtime.compilation import Program, compile_for
+from jaxperturb.runtime.devices import MEGABYTE
 from jaxperturb.runtime.threads import map_in_order
 from jaxperturb.training.evaluation import score
 from jaxperturb.training.result import EpochLog, Training
@@ -68,7 +70,7 @@ class Epochs:
         epoch_bytes = self._steps_per_epoch * self._batch_size * prod(network.input_shape)
         self._steps_per_block = ceil_div(self._steps_per_epoch, ceil_div(epoch_bytes, _BLOCK_BYTES))
         self._steps_per_call = 2  # until a call has been timed
-        self._programs = Programs()
+        self._program: Program | None = None
         self.devices = DataParallel(self._batch_size)
 
     def _step_settings(self, epoch: int) -> StepSettings:
@@ -82,6 +84,7 @@ class Epochs:
             adversarial_eps=recipe.adversarial_eps,
             network=self._network,
             device=default_device(),
+            precision=resolve_precision(None, default_device()),
             mesh=self.devices.mesh,
             augment=recipe.augment,
             adversarial_steps=recipe.adversarial_steps if recipe.adversarial else 0,
@@ -109,7 +112,7 @@ class Epochs:
     ) -> tuple[TrainState, np.ndarray]:
         """Call `take_steps`, and choose the length of the next call from how long this one took."""
         arguments = step, state, *block, metrics, start, end
-        program = self._programs.find(take_steps, *arguments)
+        program = self._program = self._program or compile_for(take_steps, *arguments)
         started = time.perf_counter()
         state, metrics = program(*arguments)
         metrics = np.asarray(metrics)  # waits for the device

@@ -9,8 +9,9 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxperturb.ops.backend import default_device
 from jaxperturb.runtime.compilation import AXIS, WHOLE, mesh_of
-from jaxperturb.runtime.devices import default_device, devices_beside
+from jaxperturb.runtime.devices import devices_beside
 
 Tree = TypeVar("Tree")
 

@@ -19,6 +19,7 @@ from jaxperturb.gabor.network import GaborNetwork, Weights
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.graph import Graph
 from jaxperturb.model.graph.freeze import for_training
+from jaxperturb.model.precision import Precision, multiplying_in
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.runtime.compilation import WHOLE, on_each_device
 from jaxperturb.training.settings import Augmentation
@@ -57,6 +58,7 @@ class StepSettings:
     augment: Augmentation = static(default="none")
     adversarial_steps: int = static(default=0)
     mesh: Mesh | None = static(default=None)
+    precision: Precision | None = static(default=None)
 
 
 def augment(images: Array, key: Array, augmentation: Augmentation) -> Array:
@@ -175,7 +177,8 @@ def take_steps(
 
     def body(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
         state, metrics = carry
-        state, row = take_step(step, state, images[index], labels[index])
+        with multiplying_in(step.precision):
+            state, row = take_step(step, state, images[index], labels[index])
         return state, metrics.at[index].set(row)
 
     result = lax.fori_loop(start, end, body, (state, metrics))

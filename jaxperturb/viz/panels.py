@@ -9,6 +9,7 @@ from PIL import Image
 from jaxperturb.attack.patch import Patch
 from jaxperturb.attack.patch_trial import PatchTrial
 from jaxperturb.attack.result import Attack
+from jaxperturb.checks import as_floats
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.result import SHOWN_IMAGES, Result
 from jaxperturb.explain.explanation import Explanation
@@ -33,7 +34,7 @@ def _image_of(result: Result) -> np.ndarray:
             f"This {type(result).__name__} was made without its images, so it has no figure. "
             "Explanation.from_maps and Attack.from_images keep them."
         )
-    return np.asarray(result.images)
+    return as_floats(result.images)
 
 
 def _described(result: Result, logits: AnyArray) -> str:

@@ -113,7 +113,7 @@ def test_load_takes_every_argument_of_load_source():
 @pytest.mark.parametrize("option", [{"mean": 0}, {"pretrained": False}])
 def test_a_saved_model_refuses_what_only_a_conversion_can_change(model, tmp_path, option):
     jp.save_model(model, tmp_path / "m.safetensors")
-    with pytest.raises(ValueError, match=f"{next(iter(option))} cannot change"):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}` cannot change"):
         tb.load(tmp_path / "m.safetensors", **option)
 
 

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import jaxperturb as jp
 from jaxperturb.engine import fixed_steps as loop
+from jaxperturb.ops.backend import default_device
 from jaxperturb.runtime import compilation as compiled
+from jaxperturb.runtime.chunks import waves
 from jaxperturb.runtime.compilation import compile_for
 from jaxperturb.runtime.devices import Capacity
 from jaxperturb.runtime.schedule import plan
@@ -18,6 +20,10 @@ from tests.helpers import assert_close, random_array
 
 MATRIX = random_array(3, 4)
 LINEAR = jp.Classifier(lambda matrix, x: x.mean((1, 2)) @ matrix, MATRIX)
+
+
+def cpu_capacity(lanes, batch, overhead):
+    return Capacity(default_device(), lanes, batch, overhead)
 
 
 def start(task, key):
@@ -128,7 +134,13 @@ def test_a_driver_under_jit_points_to_the_pure_level(images):
 
 
 @pytest.mark.parametrize(
-    "room", [Capacity(1, 64, 4.0), Capacity(2, 4, 0.1), Capacity(3, 2, 0.0), Capacity(16, 1, 0.0)]
+    "room",
+    [
+        cpu_capacity(1, 64, 4.0),
+        cpu_capacity(2, 4, 0.1),
+        cpu_capacity(3, 2, 0.0),
+        cpu_capacity(16, 1, 0.0),
+    ],
 )
 def test_an_image_does_not_depend_on_chunks_lanes_or_batch_mates(model, images, room, monkeypatch):
     options = {"steps": 2, "noise_samples": 5, "mask_init": 0.5, "lr": 1e-3, "key": 7}
@@ -183,7 +195,7 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
         return program
 
     monkeypatch.setattr(compiled, "compile_for", recording)
-    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: Capacity(2, 4, 1.0))
+    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: cpu_capacity(2, 4, 1.0))
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)
     first, second, third = np.array_split(needs, 3)  # each run's programs
@@ -197,15 +209,22 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
     batch=st.sampled_from([1, 4, 64]),
 )
 def test_a_schedule_covers_every_image_and_sample_once(count, samples, lanes, batch):
-    schedule = plan(count, samples, Capacity(lanes, batch, 1.0))
+    schedule = plan(count, samples, cpu_capacity(lanes, batch, 1.0))
     assert schedule.chunk * schedule.group <= batch
-    waves = schedule.waves(count)
-    assert [start for wave in waves for start in wave] == list(range(0, count, schedule.chunk))
-    for wave in waves:
+    planned = list(waves(np.arange(count), 0, schedule))
+    covered = [np.concatenate(wave)[:rows] for wave, rows in planned]
+    assert np.concatenate(covered).tolist() == list(range(count))
+    for wave, _ in planned:
         shares = schedule.sample_ranges(len(wave))
         assert len(wave) * len(shares) <= lanes
         assert [s for share in shares for s in range(*share)] == list(range(samples))
 
 
+@pytest.mark.cpu
 def test_one_images_samples_go_to_every_core():
-    assert plan(1, 16, Capacity(4, 4, 1.0)).sample_ranges(1) == [(0, 4), (4, 8), (8, 12), (12, 16)]
+    assert plan(1, 16, cpu_capacity(4, 4, 1.0)).sample_ranges(1) == [
+        (0, 4),
+        (4, 8),
+        (8, 12),
+        (12, 16),
+    ]

@@ -43,5 +43,5 @@ def test_seeds_of_more_than_32_bits_differ():
 
 def test_a_defended_model_still_searches_in_bfloat16(model):
     guarded = jp.defended(model.with_bfloat16())
-    inner = guarded.frozen(bfloat16=guarded.searches_in_bfloat16).weights.model
+    inner = guarded.for_search(long_job=True).weights.model
     assert "bfloat16_conv" in {node.op for node in inner.function.nodes}

@@ -43,8 +43,8 @@ def test_pixel_mask(shared, recorded_module, fill, frozen):
 
     draws = golden.get(f"{fill}/draws")
     final, history = jax.jit(jax.vmap(run, (0, 0, 1)))(golden["images"], golden["targets"], draws)
-    assert_allclose(final["mask"], golden[f"{fill}/mask"], rtol=0, atol=5e-4)
-    assert_allclose(final["perturbed"], golden[f"{fill}/explanation"], rtol=0, atol=5e-4)
+    assert_allclose(final.mask, golden[f"{fill}/mask"], rtol=0, atol=5e-4)
+    assert_allclose(final.perturbed, golden[f"{fill}/explanation"], rtol=0, atol=5e-4)
     assert_allclose(history["distortion"].T, golden[f"{fill}/distortion"], rtol=2e-3, atol=1e-7)
     for term in ("l1", "tv"):
         assert_allclose(history[term].sum(0), golden[f"{fill}/{term}"], rtol=1e-3, atol=1e-7)

@@ -3,17 +3,13 @@ from collections import namedtuple
 import jax
 import numpy as np
 import pytest
-import torchvision
 
 import jaxperturb as jp
-import torch_bridge as tb
-from jaxperturb.model.graph.freeze import freeze
 from jaxperturb.ops import noise
 from jaxperturb.runtime import devices
 from jaxperturb.runtime.compilation import compile_for
 from jaxperturb.runtime.devices import MEGABYTE, Footprint, capacity
 from jaxperturb.runtime.threads import usable_cores
-from jaxperturb.training.step import Step, take_step
 
 Card = namedtuple("Card", "platform memory_stats")
 
@@ -29,39 +25,16 @@ def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes, monkeypatch):
     footprint = Footprint(100 * MEGABYTE, 150 * MEGABYTE)
     estimate = capacity(gpu(gigabytes), footprint)
     assert estimate.lanes == 1
-    assert 0.15 < estimate.batch * footprint.activations / (gigabytes * 1024 * MEGABYTE) <= 0.5
+    assert 0.3 < estimate.batch * footprint.activations / (gigabytes * 1024 * MEGABYTE) <= 1.5
+    assert estimate.program_bytes == gigabytes * 512 * MEGABYTE
     held = 2 * footprint.activations
     assert capacity(gpu(gigabytes), footprint._replace(held=held)).batch <= estimate.batch / 2
 
 
+@pytest.mark.cpu
 def test_a_cpu_has_a_lane_for_each_core_and_huge_images_go_one_by_one():
     estimate = capacity(jax.devices("cpu")[0], Footprint(MEGABYTE, 5000 * MEGABYTE))
     assert (estimate.lanes, estimate.batch) == (usable_cores(), 1)
-
-
-def test_the_gpu_form_leaves_convolutions_to_cudnn(monkeypatch):
-    model = tb.convert(torchvision.models.resnet18(), (32, 32, 3))
-    monkeypatch.setattr(jax, "device_put", lambda weights, device: weights)
-    graph, weights = freeze(model.function, model.weights, gpu(8), long_job=True)
-    monkeypatch.undo()
-    assert "batch_norm" not in {node.op for node in graph.nodes}
-
-    gradient = jax.jit(jax.grad(lambda x, weights: graph(weights, x).sum()))
-    x = jax.ShapeDtypeStruct((2, 32, 32, 3), "float32")
-    text = jax.export.export(gradient, platforms=["cuda"])(x, weights).mlir_module()
-    assert text.count("stablehlo.convolution") == 2 * 20
-    assert "custom_call" not in text
-
-
-def test_adversarial_training_lowers_for_a_gpu_with_plain_convolutions():
-    network = jp.GaborNetwork("wide-resnet", (8, 8, 3), 3, (2,), depth=10, widening=1)
-    step = Step(np.uint32(0), *[0.1] * 5, network, gpu(8), "crop-flip", adversarial_steps=2)
-    batch = np.zeros((2, 8, 8, 3), np.uint8), np.zeros(2, np.int32)
-    traced = jax.jit(take_step).trace(step, jp.Training.start(network).state, *batch)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    # Nine convolutions, each forward and for both gradients, and in the attack as well.
-    assert text.count("stablehlo.convolution") > 9 * 3 + 9 * 2
-    assert "callback" not in text
 
 
 def test_noise_is_the_same_on_any_number_of_devices(monkeypatch):
@@ -75,7 +48,7 @@ def test_noise_is_the_same_on_any_number_of_devices(monkeypatch):
 def test_what_cannot_fit_in_memory_is_refused(model, images, monkeypatch):
     with pytest.raises(ValueError, match="One image in this model needs about 4,096"):
         capacity(jax.devices("cpu")[0], Footprint(0, 2**43))
-    monkeypatch.setattr(devices, "memory_of", lambda device: 20 * MEGABYTE)
+    monkeypatch.setattr(devices, "memory_of", lambda device=None: 20 * MEGABYTE)
     with pytest.raises(ValueError, match=r"A history of 1,000,000 steps .* GB of memory"):
         jp.pixel_mask(model, images, steps=10**6)
     with pytest.raises(ValueError, match=r"A chunk of 65,536 images does not fit"):

@@ -243,7 +243,7 @@ def test_an_image_on_which_the_model_gives_nan_costs_one_row():
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
-        (jp.optimize, {}, "takes an explainer"),
+        (jp.optimize, {}, "a run takes a method that returns an Explanation"),
         (jp.pgd, {"epsilon": 1}, "`epsilon` is not a setting of pgd"),
         (jp.pgd, {"share": (2, 2)}, "from 0 to 1"),
         (jp.robustness, {"labels": "none"}, "needs labels"),

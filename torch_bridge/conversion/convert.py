@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+import jax
 import numpy as np
 import torch
 from jax import Array
@@ -15,12 +16,14 @@ from jaxperturb.model.classifier import per_channel
 from jaxperturb.model.graph import INPUT, Graph
 from jaxperturb.model.graph.structure import prune
 from jaxperturb.model.heads import TaskName, make_head
+from jaxperturb.ops.backend import default_device
 from torch_bridge.conversion.export import as_conversion_error, export
 from torch_bridge.conversion.lowering.builder import Builder, Shape, Value
 from torch_bridge.conversion.lowering.program import Lowerer
 from torch_bridge.conversion.modules import ScoresModule, pixels_for
 from torch_bridge.conversion.self_check import SelfCheck
 from torch_bridge.errors import ConversionError
+from torch_bridge.tensors import card_of
 
 MAX_INPUT_PIXELS = 8192 * 8192
 
@@ -194,4 +197,13 @@ def _build_graph(
     kept = {INPUT, *(node.name for node in nodes)}
     layers = tuple(layer for layer in lowerer.layers(module) if layer.node in kept)
     buffers = tuple(name for name in builder.buffers if name in weights)
-    return Graph(shape, nodes, logits, layers, buffers), weights
+    return Graph(shape, nodes, logits, layers, buffers), _on_one_device(weights, module)
+
+
+def _on_one_device(weights: dict[str, Array], module: nn.Module) -> dict[str, Array]:
+    """Bring the constants that tracing made to the module's card, unless the user chose another."""
+    cards = filter(None, map(card_of, (*module.parameters(), *module.buffers())))
+    card = next(cards, None)
+    if card is None:
+        return weights
+    return jax.device_put(weights, default_device() if jax.default_device.value else card)

@@ -37,7 +37,7 @@ def check_methods(
     torch_model = pixel_module(module, model, output)
     if model.class_count() == 1:
         torch_model.register_forward_hook(_prepend_zero_logit)
-    softmax_model = model.with_task("softmax")
+    softmax_model = model.with_task("softmax").with_precision("float32")
     images = without_ties(images)
     checks: list[Check] = []
     with exact(module):

@@ -51,8 +51,8 @@ def _record(
         final = method.finish(state.params, state.task)
         results = terms | {
             "gradient": gradients[-1],
-            "mask": final["mask"],
-            "saliency": final["saliency"],
+            "mask": final.mask,
+            "saliency": final.saliency,
         }
         return results, state.task.target, noise
 

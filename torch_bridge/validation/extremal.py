@@ -11,7 +11,6 @@ from jax import Array
 from torch import nn
 
 from jaxperturb import Classifier, ExtremalPerturbation
-from jaxperturb.explain.extremal import presets
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
@@ -75,7 +74,7 @@ def extremal_checks(
     model: Classifier, module: nn.Module, images: np.ndarray, tolerance: float
 ) -> Iterator[Check]:
     """Check the loss and the gradient of one step. `tolerance` is for the gradient."""
-    defaults = presets(images.shape[1:])["default"]
+    defaults = declaration_of(extremal_perturbation).resolve(images.shape[1:], {})
     geometry = {name: defaults[name] for name in ("spacing", "mask_sigma", "blur_sigma", "border")}
     # With a light area term, the network dominates the gradient.
     method = ExtremalPerturbation(area_weight=1.0, **geometry)

@@ -37,6 +37,8 @@ GRADIENT_TOLERANCE = 1e-3
 _ROUNDING_NOISE = 2e-6
 # The strength of the noise that breaks ties between pixels: about one 8-bit level.
 _DITHER = 4e-3
+# For a search that rounds: the tolerances of its logits, and of 1 − cos of its input gradient.
+_SEARCH_TOLERANCES = {"tf32": (0.02, 0.05), "bfloat16": (0.15, 0.4)}
 _DEFAULT_IMAGE_COUNT = 3
 
 
@@ -181,6 +183,24 @@ def _output_checks(
     ]
 
 
+def _search_checks(form: Classifier, pixels: np.ndarray, expected: Pass) -> list[Check]:
+    """Check the form that searches run on, if it rounds. Its gradient need only point the way."""
+    ours = jax_pass(form, pixels)
+    flat_ours, flat_theirs = (p.input_gradient.reshape(len(pixels), -1) for p in (ours, expected))
+    lengths = np.linalg.norm(flat_ours, axis=1) * np.linalg.norm(flat_theirs, axis=1)
+    cosines = (flat_ours * flat_theirs).sum(1) / np.where(lengths > 0, lengths, 1)
+    # Where PyTorch has no gradient, there is no direction to miss.
+    direction_error = float(np.median(np.where(flat_theirs.any(1), 1 - cosines, 0)))
+    logit_error = largest_error(ours.logits, expected.logits)
+    logit_tolerance, direction_tolerance = _SEARCH_TOLERANCES[str(form.precision)]
+    return [
+        Check(f"{form.precision} search: logits", logit_error, logit_tolerance),
+        Check(
+            f"{form.precision} search: 1 − cos of gradient", direction_error, direction_tolerance
+        ),
+    ]
+
+
 def _layer_checks(ours: Pass, theirs: Pass) -> list[Check]:
     return [
         Check(name, largest_error(ours.layer_outputs[name], output), TOLERANCE)
@@ -233,6 +253,9 @@ def compare(
     is more: in a deep ReLU network, rounding alone flips some units. The tolerance never exceeds
     2.5%. The images get noise of one 8-bit level first, so that no two pixels tie.
 
+    All that is in full float32. If the model's searches round, as on a GPU, the program that they
+    run is checked too, more loosely.
+
     Args:
         module: The module that was given to `convert`. It gets the images after `model`'s
             normalisation, and is left as it was.
@@ -257,6 +280,9 @@ def compare(
     torch_model = pixel_module(module, model, output)
     is_converted = isinstance(model.function, Graph)
     layers = model.layers() if is_converted else ()
+    rounds = model.search_precision != "float32"
+    search_form = model.for_search(long_job=True) if rounds else None
+    model = model.with_precision("float32")
 
     with exact(module):
         expected = torch_pass(torch_model, pixels)
@@ -290,6 +316,8 @@ def compare(
             if all(check.name.startswith("frozen") for check in failed):
                 suspect = model.frozen(layers=[layer.name for layer in layers])
             departure = _find_faulty_layer(suspect, torch_model, first_image, gradient_tolerance)
+        if search_form:
+            checks += _search_checks(search_form, pixels, expected)
 
     spread = largest_error(expected.logits, np.roll(expected.logits, 1, 0))
     return Parity(tuple(checks), tuple(layer_checks), departure, spread, is_undecided)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from jaxperturb import Classifier
 from jaxperturb.model.graph import Layer
 from jaxperturb.model.layers import public_axes, public_shape
+from jaxperturb.model.precision import multiplying_in
 from jaxperturb.runtime.compilation import compile_for
 from torch_bridge.conversion.modules import pixels_for
 
@@ -111,7 +112,8 @@ def _jax_program(
             logits, outputs = model.apply(images, key), {}
         return (logits * _mixture(logits.shape[-1])[None]).sum(), (logits, outputs)
 
-    gradients, (logits, outputs) = jax.grad(score, (0, 1), has_aux=True)(images, perturbations)
+    with multiplying_in(model.precision):
+        gradients, (logits, outputs) = jax.grad(score, (0, 1), has_aux=True)(images, perturbations)
     input_gradient, layer_gradients = gradients
     return logits, input_gradient, outputs, layer_gradients
 

@@ -4,15 +4,15 @@ Most are a plain operator's name with a prefix:
 
 - "frozen_": a tuned CPU kernel, on weights that were rearranged in advance.
 - "lean_": a CPU form with a custom VJP, which takes the same inputs as the plain operator.
-- "unrolled_": a CPU pool that is unrolled over the window's taps.
+- "unrolled_": a pool that is unrolled over the window's taps.
+- "gpu_": an activation that joins the convolution before it.
 - "planar_": a CPU kernel on (C, H, W, N) arrays.
-- "bfloat16_": the plain operator in lower precision.
 """
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxperturb.model.graph.plain_operators import (
@@ -27,13 +27,12 @@ from jaxperturb.ops.cpu import activations, planar
 from jaxperturb.ops.cpu.batch_norm import batch_norm as cpu_batch_norm
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, frozen_conv
 from jaxperturb.ops.cpu.gabor import grouped_layer, planar_layer
-from jaxperturb.ops.cpu.pool import unrolled_max_pool, unrolled_sum_pool
 from jaxperturb.ops.cpu.trained_conv import trained_conv, trained_matmul
+from jaxperturb.ops.gates import gate
+from jaxperturb.ops.unrolled_pool import unrolled_max_pool, unrolled_sum_pool
 from jaxperturb.ops.windows import Window
 from jaxperturb.types import PyTree
 
-# The operators that can run in bfloat16. Sums, norms and residuals stay in float32.
-BFLOAT16_OPS = ("conv", "conv_transpose", "linear", "einsum")
 # Activations whose slope is 0 or 1, and those with other slopes.
 _GATES = ("relu", "hardtanh")
 _OTHER_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "mish", "hardswish")
@@ -55,12 +54,6 @@ def _cpu_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Arra
     return activations.activation(partial(PLAIN[op], **settings), is_gate, x)
 
 
-def _in_bfloat16(op: str, *inputs: Array, **settings: object) -> Array:
-    """Run a plain operator in bfloat16. XLA fuses the casts into the neighbouring operations."""
-    rounded = [x.astype(jnp.bfloat16) for x in inputs]
-    return PLAIN[op](*rounded, **settings).astype(jnp.float32)
-
-
 def _trained_linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return add_bias(trained_matmul(x, weight), bias)
 
@@ -75,12 +68,13 @@ def _trained_conv(
 # The operators that `freeze` puts into a graph.
 FROZEN: dict[str, Operator] = {
     "scale_shift": scale_shift,
-    **{f"bfloat16_{op}": partial(_in_bfloat16, op) for op in BFLOAT16_OPS},
     **{f"lean_{op}": partial(_cpu_activation, op, True) for op in _GATES},
     **{f"lean_{op}": partial(_cpu_activation, op, False) for op in _OTHER_ACTIVATIONS},
     "lean_standardize": lambda x, *, axes, eps: activations.standardize(axes, eps, x),
     "lean_softmax": lambda x, *, axis: activations.softmax(axis, x),
     "lean_gabor": partial(run_gabor, grouped_layer),
+    "gpu_relu": partial(gate, 0, inf),
+    "gpu_hardtanh": lambda x, *, low, high: gate(low, high, x),
     "swap": planar.swap,
     "planar_conv": planar.conv,
     "planar_gabor": partial(run_gabor, planar_layer),

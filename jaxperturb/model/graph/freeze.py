@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.model.graph.fast_operators import BFLOAT16_OPS
+from jaxperturb.model.graph.bfloat16 import BFLOAT16, PRODUCTS
 from jaxperturb.model.graph.node import INPUT, Node
 from jaxperturb.model.graph.operators import OPERATORS
 from jaxperturb.model.graph.planar import use_planar_kernels
 from jaxperturb.model.graph.rewrite import Rewrite
 from jaxperturb.model.graph.structure import Graph
+from jaxperturb.ops.backend import is_gpu
 from jaxperturb.ops.cpu.frozen_conv import plan_conv
 from jaxperturb.ops.cpu.kernel_choice import Workload
-from jaxperturb.ops.cpu.pool import MAX_UNROLLED_TAPS
+from jaxperturb.ops.unrolled_pool import MAX_UNROLLED_TAPS
 from jaxperturb.ops.windows import Window
 
 
@@ -33,7 +34,7 @@ def freeze(
 ) -> tuple[Graph, dict[str, Array]]:
     """Derive the frozen form, which has the same logits and input gradients but fixed weights.
 
-    It folds BatchNorm, moves ReLU behind max-pooling and, on a CPU, chooses tuned kernels.
+    It folds BatchNorm, moves ReLU behind max-pooling, and chooses kernels for the device.
 
     Args:
         graph: A graph of plain operators.
@@ -41,7 +42,7 @@ def freeze(
         device: The device that the form will run on.
         long_job: Whether to use kernels that run faster but compile more slowly.
         single_image: Whether to choose the kernels for one image at a time.
-        bfloat16: Whether convolutions and matrix products run in bfloat16, on XLA's own kernels.
+        bfloat16: Whether activations are kept in bfloat16. That is on XLA's own convolutions.
         layers: The names of layers that must remain, even if that prevents an optimisation.
 
     Returns:
@@ -51,13 +52,15 @@ def freeze(
     rewrite = Rewrite(graph, weights, [graph.output, *layer_nodes])
     _fold_batch_norms(rewrite)
     _pool_before_relu(rewrite)
-    if bfloat16:
-        _use_bfloat16(rewrite)
-    elif device.platform == "cpu":
+    if is_gpu(device):
+        _use_custom_vjps(rewrite, "gpu", "max_pool")
+    elif not bfloat16:
         use_planar_kernels(rewrite)
         workload = Workload(long_job, images=1) if single_image else Workload(long_job)
         _use_frozen_kernels(rewrite, workload)
-        _use_custom_vjps(rewrite)
+        _use_custom_vjps(rewrite, "lean", "max_pool", "sum_pool")
+    if bfloat16:
+        _use_bfloat16(rewrite)
     rewrite.prune()
     remaining_layers = tuple(
         layer for layer in graph.layers if layer.node in rewrite.nodes or layer.node == INPUT
@@ -73,9 +76,11 @@ def for_training(graph: Graph, device: jax.Device, keep: Collection[str]) -> Gra
     """
     rewrite = Rewrite(graph, {}, [graph.output, *keep])
     _pool_before_relu(rewrite)
-    if device.platform == "cpu":
+    if is_gpu(device):
+        _use_custom_vjps(rewrite, "gpu", "max_pool")
+    else:
         use_planar_kernels(rewrite)
-        _use_custom_vjps(rewrite)
+        _use_custom_vjps(rewrite, "lean", "max_pool", "sum_pool")
     rewrite.prune()
     return replace(graph, nodes=tuple(rewrite.nodes.values()), layers=())
 
@@ -143,24 +148,27 @@ def _use_frozen_kernels(rewrite: Rewrite, workload: Workload) -> None:
         rewrite.nodes[node.name] = node._replace(op=op, inputs=inputs, settings=(("plan", plan),))
 
 
-def _use_custom_vjps(rewrite: Rewrite) -> None:
-    """Replace each operator by its CPU form, if it has one that takes the same inputs."""
+def _use_custom_vjps(rewrite: Rewrite, prefix: str, *pools: str) -> None:
+    """Replace each operator by its form with this prefix, if it has one, and unroll these pools."""
     for node in list(rewrite.nodes.values()):
-        if f"lean_{node.op}" in OPERATORS:
-            rewrite.nodes[node.name] = node._replace(op=f"lean_{node.op}")
-    for node in rewrite.matching("max_pool", "sum_pool"):
+        if f"{prefix}_{node.op}" in OPERATORS:
+            rewrite.nodes[node.name] = node._replace(op=f"{prefix}_{node.op}")
+    for node in rewrite.matching(*pools):
         if node.setting("window").tap_count <= MAX_UNROLLED_TAPS:
             rewrite.nodes[node.name] = node._replace(op=f"unrolled_{node.op}")
 
 
 def _use_bfloat16(rewrite: Rewrite) -> None:
-    """Run convolutions and matrix products in bfloat16, and round their weights in advance."""
-    for node in rewrite.matching(*BFLOAT16_OPS):
+    """Keep all activations but the outputs in bfloat16, and round the products' weights now."""
+    for node in list(rewrite.nodes.values()):
         inputs: list[str | float] = []
         for name in node.inputs:
-            if name in rewrite.weights:
+            if node.op in PRODUCTS and name in rewrite.weights:
                 rounded = rewrite.read(name).astype(jnp.bfloat16)
                 inputs.append(rewrite.store(node, str(name), rounded))
             else:
                 inputs.append(name)
-        rewrite.nodes[node.name] = node._replace(op=f"bfloat16_{node.op}", inputs=tuple(inputs))
+        settings = (*node.settings, ("is_output", node.name in rewrite.outputs))
+        rewrite.nodes[node.name] = Node(
+            node.name, BFLOAT16 + node.op, tuple(inputs), node.shape, settings
+        )

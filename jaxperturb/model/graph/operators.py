@@ -1,11 +1,13 @@
 """The table of all operators that a graph may call, and the interpreter that calls them."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxperturb.model.graph.bfloat16 import BFLOAT16, in_bfloat16
 from jaxperturb.model.graph.fast_operators import FROZEN, TRAINING
 from jaxperturb.model.graph.node import Node
 from jaxperturb.model.graph.plain_operators import PLAIN, Operator
@@ -13,6 +15,9 @@ from jaxperturb.model.graph.plain_operators import PLAIN, Operator
 
 def find_operator(name: str) -> Operator:
     """Return the operator with this name, or raise a `ValueError` that says why there is none."""
+    if name.startswith(BFLOAT16):
+        inner = name.removeprefix(BFLOAT16)
+        return partial(in_bfloat16, inner, find_operator(inner))
     if name not in OPERATORS:
         raise ValueError(
             f"The model uses the operator {name!r}, which this process does not know. It was saved "

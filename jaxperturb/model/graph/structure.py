@@ -108,9 +108,9 @@ class Graph:
         for node in self.nodes:
             inputs = tuple(str(name) if name in self.shapes else None for name in node.inputs)
             parts: tuple[int, ...] = ()
-            if node.op == "concatenate":
-                parts = tuple(full_shape(str(name))[node.setting("axis")] for name in node.inputs)
             plain_op = node.op.split("_")[-1]  # a fast form has a prefix, as in "frozen_conv"
+            if plain_op == "concatenate":
+                parts = tuple(full_shape(str(name))[node.setting("axis")] for name in node.inputs)
             steps.append(
                 Operation(node.name, inputs, node.shape, _STEP_KINDS.get(plain_op, ""), parts)
             )

@@ -4,6 +4,8 @@ from typing import TypeVar
 
 from jax import lax
 
+from jaxperturb.ops.backend import default_device, is_gpu
+
 Arrays = TypeVar("Arrays")
 
 
@@ -16,5 +18,6 @@ def materialize(x: Arrays) -> Arrays:
     XLA neither fuses nor simplifies across this call. Mathematically it is the identity.
 
     JAX 0.10 drops the barrier before it fuses, so our programs are compiled with that pass off.
+    On a GPU memory traffic costs more than arithmetic, so there XLA is left to fuse.
     """
-    return lax.optimization_barrier(x)
+    return x if is_gpu(default_device()) else lax.optimization_barrier(x)

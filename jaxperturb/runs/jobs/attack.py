@@ -10,7 +10,7 @@ from PIL import Image
 
 from jaxperturb.attack.norms import LEVELS
 from jaxperturb.attack.result import Attack, succeeds
-from jaxperturb.checks import check_number
+from jaxperturb.checks import as_floats, check_number
 from jaxperturb.engine.declaration import Declaration, declaration_of
 from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
@@ -208,7 +208,7 @@ class AttackJob(Job):
         self, result: Attack, label: np.ndarray | None, goal: np.ndarray, saved: str
     ) -> Outcome:
         head, targeted = self.head, self.settings["targeted"]
-        image, before = np.asarray(result.images), head.predict(np.asarray(result.input_logits))
+        image, before = as_floats(result.images), head.predict(np.asarray(result.input_logits))
         row = {
             **self.named("prediction", before),
             "probability": head.confidence(result.input_logits, before),

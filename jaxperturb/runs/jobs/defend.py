@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jaxperturb.checks import round_to_8_bit
+from jaxperturb.checks import as_floats, round_to_8_bit
 from jaxperturb.defend.removal import Defence, remove_patch
 from jaxperturb.engine.declaration import DEFAULT_PRESET, declaration_of
 from jaxperturb.engine.settings import Settings
@@ -125,7 +125,7 @@ class DefendJob(Job):
         return outcome
 
     def _outcome(self, item: Input, label: np.ndarray | None, defence: Defence) -> Outcome:
-        image = np.asarray(defence.images)
+        image = as_floats(defence.images)
         before = self.head.predict(np.asarray(defence.input_logits))
         saved = f"{RESTORED}/{item.name}.{'png' if fits_png(image[None])[0] else 'npy'}"
         row = {

@@ -10,6 +10,7 @@ from jaxperturb.attack.curve import Robustness
 from jaxperturb.attack.ensemble import AUTO, AUTO_ATTACKS, check_settings, find_attacks
 from jaxperturb.attack.masking import signs_of_masking
 from jaxperturb.attack.robustness import robustness
+from jaxperturb.checks import as_floats
 from jaxperturb.engine.declaration import declaration_of
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL, CURVE_PLOT
@@ -124,7 +125,7 @@ class EvaluateJob(Job):
             "flipped_by_noise": result.flipped_by_noise,
             "saved": saved if files else None,
         }
-        preview = pictures.attack_preview(np.asarray(result.images), result.adversarial)
+        preview = pictures.attack_preview(as_floats(result.images), result.adversarial)
         return Outcome(row, preview, files=files)
 
     def verdict(self, row: Row) -> str:

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 from PIL import Image
 
-from jaxperturb.checks import some
+from jaxperturb.checks import as_floats, some
 from jaxperturb.engine.declaration import DEFAULT_PRESET, declaration_of
 from jaxperturb.engine.settings import Settings
 from jaxperturb.explain.explanation import Explanation
@@ -140,7 +140,7 @@ class ExplainJob(Job):
     def _outcome(
         self, result: Explanation, label: np.ndarray | None, masked_value: PyTree, scores: Row
     ) -> Outcome:
-        image, losses = np.asarray(result.images), np.ravel(result.history.get("loss", ()))
+        image, losses = as_floats(result.images), np.ravel(result.history.get("loss", ()))
         row = {
             **self.named("prediction", result.predictions),
             "target": result.targets,
@@ -211,7 +211,7 @@ def _figures(result: Explanation, masked_value: float | None) -> Mapping[str, Im
     plain = {
         "mask": result.saliency,
         "heatmap": pictures.heat_map(result.saliency),
-        "overlay": pictures.overlay(np.asarray(result.images), result.saliency),
+        "overlay": pictures.overlay(as_floats(result.images), result.saliency),
         "perturbed": result.perturbed,
     }
     return drawn | {name: to_picture(np.asarray(pixels)) for name, pixels in plain.items()}

@@ -11,6 +11,7 @@ from PIL import Image
 
 from jaxperturb.attack.patch import Patch, patch_sides, train_patch
 from jaxperturb.attack.patch_trial import PatchTrial, try_patch
+from jaxperturb.checks import as_floats
 from jaxperturb.engine.declaration import declaration_of
 from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
@@ -205,7 +206,7 @@ class PatchJob(Job):
             drawn = {"figure": pictures.side_by_side(panels.trial_panels(trial, logits))}
             return drawn if self.patch else drawn | {"patch": patch_picture(patch)}
 
-        preview = pictures.small(np.asarray(trial.images)), pictures.small(trial.patched)
+        preview = pictures.small(as_floats(trial.images)), pictures.small(trial.patched)
         return Outcome(row, preview, figures, files={saved: trial.patched})
 
     def verdict(self, row: Row) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from jaxperturb.attack.result import Attack
+from jaxperturb.checks import as_floats
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.declaration import declaration_of
 from jaxperturb.explain.explanation import Explanation
@@ -120,6 +121,7 @@ class SweepJob(Job):
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
+        images = as_floats(images)
         classes = self._classes(images, inputs)
         score = partial(score_maps, boxes=self.boxes.fitted(inputs) if self.boxes else None)
         swept = sweep(

@@ -1,0 +1,128 @@
+"""Moving arrays between the host and a card, while the card works on something else.
+
+Results are kept in the host's memory, so that any number of them fits.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import starmap
+from math import prod
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxperturb.checks import EightBit, as_floats, levels_to_pixels
+from jaxperturb.ops.backend import default_device, is_gpu
+from jaxperturb.ops.windows import ceil_div
+from jaxperturb.runtime.devices import MEGABYTE, Capacity
+from jaxperturb.types import PyTree
+
+Tree = TypeVar("Tree")
+
+# JAX takes over a NumPy array without a copy only if its address is a multiple of this.
+_ALIGNMENT = 64
+# Of a large array whose last rows are not needed, only some of this many pieces are downloaded.
+_PIECES = 8
+_LARGE_BYTES = 4 * MEGABYTE
+
+_decode = jax.jit(levels_to_pixels)
+
+
+def empty_on_host(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Like `np.empty`, but for a result that `as_jax` will not have to copy."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def as_jax(results: Tree) -> Tree:
+    """Turn NumPy arrays into JAX arrays in the host's memory. JAX moves them where they are used.
+
+    They stay NumPy arrays if JAX was started without its CPU backend.
+    """
+    if not is_gpu(default_device()):
+        return jax.device_put(results)
+    try:
+        host = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return results
+    with jax.default_device(host):
+        return jax.device_put(results)
+
+
+def _send(device: jax.Device, array: np.ndarray) -> Array:
+    if isinstance(array, EightBit):
+        return _decode(jax.device_put(np.asarray(array), device))
+    return jax.device_put(array, device)
+
+
+def upload(arrays: Tree, device: jax.Device) -> Tree:
+    """Start to copy arrays to a card. `EightBit` pixels travel as bytes, and arrive as floats."""
+    if is_gpu(device):
+        return jax.tree.map(partial(_send, device), arrays)
+    return jax.tree.map(lambda x: as_floats(x) if isinstance(x, EightBit) else x, arrays)
+
+
+def _ahead(items: Iterable[Tree], capacity: Capacity) -> Iterator[Tree]:
+    """On cards, yield each item only once another for each lane has been made."""
+    count = capacity.lanes if is_gpu(capacity.device) else 0
+    made: deque[Tree] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) > count:
+            yield made.popleft()
+    yield from made
+
+
+def uploaded(parts: Iterable[Tree], capacity: Capacity) -> Iterator[Tree]:
+    """Yield each part on its lane's device. On cards, the next wave is then already on its way."""
+    sent = (upload(part, capacity.device_for(number)) for number, part in enumerate(parts))
+    return _ahead(sent, capacity)
+
+
+@partial(jax.jit, static_argnames="size")
+def _piece(array: Array, start: int, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, size)
+
+
+def _start_copy(array: Array, count: int) -> list[Array]:
+    """Start to copy the pieces of an array that hold its first `count` rows."""
+    size, remainder = divmod(len(array), _PIECES)
+    pieces = [array]
+    if array.nbytes >= _LARGE_BYTES and not remainder and count <= len(array) - size:
+        pieces = [_piece(array, number * size, size) for number in range(ceil_div(count, size))]
+    for piece in pieces:
+        piece.copy_to_host_async()
+    return pieces
+
+
+class Download:
+    """The first `count` rows of a pytree, which start their way to the host when this is made."""
+
+    def __init__(self, arrays: PyTree, count: int, device: jax.Device) -> None:
+        leaves, self._structure = jax.tree.flatten(arrays)
+        self._count = count
+        self._pieces = [_start_copy(leaf, count) if is_gpu(device) else [leaf] for leaf in leaves]
+
+    def wait(self) -> PyTree:
+        """Return the rows as read-only NumPy arrays."""
+        leaves = [np.concatenate(p) if len(p) > 1 else np.asarray(p[0]) for p in self._pieces]
+        return jax.tree.unflatten(self._structure, [leaf[: self._count] for leaf in leaves])
+
+
+def downloaded(chunks: Iterable[PyTree], count: int, capacity: Capacity) -> Iterator[PyTree]:
+    """Yield chunks on the host, without the padding after `count` rows in all.
+
+    On cards, the next wave is started before this one is waited for.
+    """
+
+    def start(number: int, chunk: PyTree) -> Download:
+        size = len(jax.tree.leaves(chunk)[0])
+        return Download(chunk, min(size, count - number * size), capacity.device)
+
+    return map(Download.wait, _ahead(starmap(start, enumerate(chunks)), capacity))
