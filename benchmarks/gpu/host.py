@@ -2,12 +2,15 @@
 
 Each call runs once for real, and what its compiled programs return is kept. It then runs again
 with programs that return that at once. What remains is the host's work, on all its threads.
+As with a card, each upload is copied once into a buffer that is used again and again, and each
+download once into fresh memory.
 """
 
 import argparse
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
 from statistics import median
 from unittest.mock import patch
 
@@ -47,13 +50,13 @@ class Tape:
     def __init__(self) -> None:
         self._results: list[PyTree] = []
         self._playing: Iterator[PyTree] | None = None
+        self._staging = np.ones(4 * CHUNK * prod(SHAPE), np.uint8)
 
     def rewind(self) -> None:
         self._playing = iter(self._results)
 
     def _through(self, program: Program) -> Program:
         def call(*args: PyTree, **static: object) -> PyTree:
-            jax.block_until_ready(args)  # so that every upload is finished, and counted
             if self._playing:
                 return next(self._playing)
             self._results.append(jax.block_until_ready(program(*args, **static)))
@@ -64,37 +67,39 @@ class Tape:
     @contextmanager
     def inserted(self) -> Iterator[None]:
         compile_for = compilation.compile_for
-        small = {name: self._through(getattr(transfers, name)) for name in ("_decode", "_piece")}
+        send, start_copy = self._through(transfers._send), transfers._start_copy
+
+        def staged_send(device: jax.Device, array: np.ndarray) -> PyTree:
+            np.copyto(self._staging[: array.nbytes].view(array.dtype).reshape(array.shape), array)
+            return send(device, array)
+
+        def copied_back(array: jax.Array, count: int) -> list[np.ndarray]:
+            return [np.array(piece) for piece in start_copy(array, count)]
 
         def compile_and_wrap(*args: PyTree, **keywords: PyTree) -> Program:
             return self._through(compile_for(*args, **keywords))
 
         with (
             patch.object(compilation, "compile_for", compile_and_wrap),
-            patch.multiple(transfers, **small),  # type: ignore[call-overload]
+            patch.object(transfers, "_piece", self._through(transfers._piece)),
+            patch.multiple(transfers, _send=staged_send, _start_copy=copied_back),
         ):
             yield
 
 
-def host_seconds(call: Callable[[], object], repeats: int) -> float:
-    """The median processor time of a call whose programs cost nothing."""
+def measured_row(name: str, model: jp.Classifier, images: np.ndarray, repeats: int) -> list[str]:
+    """The median processor time of a call, and its traffic in float32 images, for each image."""
     tape, seconds = Tape(), []
     with tape.inserted():
-        call()
+        with counting_traffic() as traffic:
+            CALLS[name](model, images)
         for _ in range(repeats):
             tape.rewind()
             started = time.process_time()
-            jax.block_until_ready(call())
+            jax.block_until_ready(CALLS[name](model, images))
             seconds.append(time.process_time() - started)
-    return median(seconds)
-
-
-def measured_row(name: str, model: jp.Classifier, images: np.ndarray, repeats: int) -> list[str]:
-    with counting_traffic() as traffic:
-        seconds = host_seconds(lambda: CALLS[name](model, images), repeats)
-    as_floats = (1 + repeats) * 4 * images.size
-    moved = [f"{count / as_floats:.2f}" for count in (traffic.up, traffic.down)]
-    return [name, str(images.dtype), f"{1000 * seconds / len(images):.2f}", *moved]
+    moved = [f"{count / (4 * images.size):.2f}" for count in (traffic.up, traffic.down)]
+    return [name, str(images.dtype), f"{1000 * median(seconds) / len(images):.2f}", *moved]
 
 
 def main(argv: list[str] | None = None) -> None:
