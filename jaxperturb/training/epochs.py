@@ -162,7 +162,7 @@ def train(
     """Train a network with SGD, one epoch for each item that is taken from the result.
 
     An epoch depends only on the `Training` before it and on the recipe, so resuming from one gives
-    the same bits as never stopping. A loss that diverges raises `FloatingPointError`.
+    the same bits as never stopping, on a CPU. A loss that diverges raises `FloatingPointError`.
 
     Each batch is split over the devices. After `jax.distributed.initialize` those are the devices
     of all hosts, and every host must make the same call.

@@ -10,7 +10,8 @@ import torch
 from jax import Array
 from torch import nn
 
-from jaxperturb import Classifier, ExtremalPerturbation
+from jaxperturb import Classifier, ExtremalPerturbation, extremal_perturbation
+from jaxperturb.engine.declaration import declaration_of
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
