@@ -35,8 +35,19 @@ def cifar_network() -> nn.Module:
     return nn.Sequential(*features, *block(64, 128), *head)
 
 
-def train(network: nn.Module, images: np.ndarray, labels: np.ndarray) -> None:
-    """Train by SGD on a one-cycle schedule, with random crops and flips."""
+def _attacked(network: nn.Module, x: torch.Tensor, y: torch.Tensor, eps: float) -> torch.Tensor:
+    """Two steps of PGD on a normalised batch."""
+    radius = eps / STD
+    delta = torch.empty_like(x).uniform_(-radius, radius)
+    for _ in range(2):
+        delta.requires_grad_()
+        (slope,) = torch.autograd.grad(nn.functional.cross_entropy(network(x + delta), y), delta)
+        delta = (delta.detach() + 0.75 * radius * slope.sign()).clamp(-radius, radius)
+    return (x + delta).clamp(-MEAN / STD, (1 - MEAN) / STD)
+
+
+def train(network: nn.Module, images: np.ndarray, labels: np.ndarray, eps: float = 0) -> None:
+    """Train by SGD on a one-cycle schedule, with crops and flips. With `eps`, adversarially."""
     x = (torch.tensor(images).permute(0, 3, 1, 2) / 255 - MEAN) / STD
     y = torch.tensor(labels).long()
     steps = len(images) // BATCH
@@ -48,6 +59,8 @@ def train(network: nn.Module, images: np.ndarray, labels: np.ndarray) -> None:
             padded = nn.functional.pad(x[rows], [3] * 4, "reflect")
             batch = padded[..., top : top + 32, left : left + 32]
             batch = torch.where(torch.rand(BATCH, 1, 1, 1) < 0.5, batch, batch.flip(3))
+            if eps:
+                batch = _attacked(network, batch, y[rows], eps)
             optimizer.zero_grad()
             nn.functional.cross_entropy(network(batch), y[rows]).backward()
             optimizer.step()

@@ -19,9 +19,20 @@ ATTACKS = {
     "pgd": "jaxperturb.attack.pgd:pgd",
     "apgd": "jaxperturb.attack.apgd:apgd",
     "fool": "jaxperturb.attack.fool:fool",
+    "square": "jaxperturb.attack.square:square",
+    "fab": "jaxperturb.attack.fab:fab",
+    "min-norm": "jaxperturb.attack.min_norm:min_norm",
 }
 DEFENCES = {
     "defend": "jaxperturb.defend.removal:remove_patch",
+}
+# What --defence can put a model behind.
+DEFENDERS = {
+    "jpeg": "jaxperturb.defend.inputs:JPEG",
+    "bit-depth": "jaxperturb.defend.inputs:BitDepth",
+    "noise": "jaxperturb.defend.inputs:GaussianNoise",
+    "resize-pad": "jaxperturb.defend.inputs:ResizeAndPad",
+    "remove-patch": "jaxperturb.defend.removal:defended",
 }
 
 

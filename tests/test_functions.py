@@ -10,6 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 import jaxperturb as jp
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.float32
+
 PADDING = ((1, 1), (1, 1))
 
 

@@ -66,8 +66,9 @@ class Counts(NamedTuple):
 
 
 def count_main_program(programs: Sequence[h100.Compiled], images: int | None = None) -> Counts:
-    """Count the last of the programs that multiply the most. By default it tells its `images`."""
-    steps = [(program, program.step_kernels()) for program in reversed(programs)]
+    """Count the method's own program, or else the classifier's. By default it tells `images`."""
+    own = [program for program in programs if program.name != "predict_chunk"]
+    steps = [(program, program.step_kernels()) for program in own or programs]
     program, kernels = max(steps, key=lambda step: launched(step[1], "product"))
     images = images or program.images
     return Counts(

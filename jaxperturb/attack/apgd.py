@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxperturb.attack.method import AttackMethod, LossName, Radius, Step
+from jaxperturb.attack import sparse_apgd
+from jaxperturb.attack.gains import LossName
+from jaxperturb.attack.method import AttackMethod, Radius, Step
 from jaxperturb.attack.norms import NormName
 from jaxperturb.attack.result import Attack
 from jaxperturb.engine.declaration import declare
@@ -16,7 +18,7 @@ from jaxperturb.engine.settings import Samples, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.pytrees import pytree
-from jaxperturb.types import Ids, Images, Key, Labels, Progress
+from jaxperturb.types import Ids, Images, Key, Labels, Progress, PyTree
 
 _MOMENTUM = 0.25
 # Progress has stalled unless more than this fraction of the steps since the last check gained.
@@ -76,11 +78,19 @@ class APGD(AttackMethod):
 
     def start(self, task: Task, key: Array) -> Array:
         """A random point on the surface of the ball."""
+        if self.norm == "l1":
+            return sparse_apgd.start(self, task, key)
         delta = self.ball.draw(key, task.image.shape)
         size = self.ball.sizes(delta[None])[0]
         return task.image + delta * (task.data["eps"] / size)
 
-    def start_memory(self, x: Array, task: Task) -> _Memory:
+    @property
+    def leaves_ball(self) -> bool:
+        return self.norm == "l1" and not self.quantize
+
+    def start_memory(self, x: Array, task: Task) -> PyTree:
+        if self.norm == "l1":
+            return sparse_apgd.start_memory(x, task, sparse_apgd.radius_at(self, task, 0))
         lowest, interval = jnp.float32(-np.inf), self._percent(_FIRST_INTERVAL)
         return _Memory(
             previous=x,
@@ -95,7 +105,9 @@ class APGD(AttackMethod):
             gain_to_beat=lowest,
         )
 
-    def move(self, x: Array, memory: _Memory, task: Task, step: Step) -> tuple[Array, _Memory]:
+    def move(self, x: Array, memory: PyTree, task: Task, step: Step) -> tuple[Array, PyTree]:
+        if self.norm == "l1":
+            return sparse_apgd.move(self, x, memory, task, step)
         gain, ascent = step.gain, step.ascent
         higher = gain > memory.peak_gain
         peak = jnp.where(higher, x, memory.peak)
@@ -132,7 +144,10 @@ class APGD(AttackMethod):
         )
 
 
-@declare(search=APGD, variants={"apgd-ce": {}, "apgd-t": {"loss": "dlr"}})
+@declare(
+    search=APGD,
+    variants={"apgd-ce": {}, "apgd-t": {"loss": "dlr"}, "apgd-dlr": {"loss": "untargeted-dlr"}},
+)
 def apgd(
     model: Classifier,
     images: Images,
@@ -143,6 +158,7 @@ def apgd(
     restarts: int = 1,
     norm: NormName = "linf",
     loss: LossName = "cross-entropy",
+    target_classes: int = 9,
     targeted: bool = False,
     early_exit: bool = True,
     margin: float = 0.02,
@@ -155,8 +171,9 @@ def apgd(
 ) -> Attack:
     """Attack as `pgd` does, but with no step size to tune (Croce and Hein, 2020).
 
-    This is AutoAttack's APGD-CE by default, and its APGD-T with `loss="dlr"`. `eps` may have one
-    value for each image. Like `pgd`, the function also runs under `jit`, `vmap` and `grad`.
+    This is AutoAttack's APGD-CE by default, and its APGD-T with `loss="dlr"`. In L1 it is their
+    sparse version (2021). `eps` may have one value for each image. Like `pgd`, the
+    function also runs under `jit`, `vmap` and `grad`.
 
     Args:
         model: The classifier.
@@ -167,8 +184,10 @@ def apgd(
         eps: The radius, with pixels from 0 to 1.
         steps: The most updates in one attempt.
         restarts: The number of attempts, each from a new random start.
-        norm: The norm of the radius: "linf" or "l2".
-        loss: "cross-entropy", "margin", or "dlr" against each of the 9 next likeliest classes.
+        norm: The norm of the radius: "linf", "l2" or "l1".
+        loss: "cross-entropy", "margin" or "untargeted-dlr". "dlr" and "target-margin" aim at each
+            of the next likeliest classes in turn.
+        target_classes: How many classes those two aim at.
         targeted: Whether to reach the labels, instead of leaving them.
         early_exit: Stop an image once it succeeds. Otherwise every step runs, and the point of
             highest loss is returned, as training and transfer attacks need.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import jax
@@ -11,12 +12,13 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.attack.best import Best, Record
+from jaxperturb.attack.judge import Judge
 from jaxperturb.attack.result import succeeds
 from jaxperturb.engine.queue import Queue
 from jaxperturb.engine.search import IMAGE_COPIES
 from jaxperturb.engine.settings import MAX_STEPS
 from jaxperturb.engine.task import Task
-from jaxperturb.model.classifier import Classifier, predict_chunk
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.precision import Precision, resolve_precision
 from jaxperturb.runtime.chunks import map_chunks, part_of
@@ -29,22 +31,29 @@ if TYPE_CHECKING:
 
 # Most attacks end early, so one needs room for this many passes to count as a long job.
 _LONG_ATTACK = 128
+# A margin needs only the logits, so one size of chunk serves every model.
+MARGIN_CHUNK = 1024
+
+
+@jax.jit
+def _margins(tasks: Task, chunk: tuple[Array, Array]) -> Array:
+    return -jax.vmap(tasks.head.label_margin)(*chunk)
 
 
 class _JudgedQueue(Queue):
     """Classifies each best point in full float32, before it leaves its device."""
 
-    judge: tuple[Classifier, Array]
+    judge: Judge
 
     def _plan(self, capacity: Capacity) -> None:
         super()._plan(capacity)
         # The images were classified in chunks of this size, so no other program is compiled.
         self.outcome_chunk = plan(self.count, 1, capacity).chunk
 
-    def judged(self, outcomes: list[Record], ids: list[np.ndarray]) -> Iterable[PyTree]:
-        parts = [((record.best, its_ids),) for record, its_ids in zip(outcomes, ids, strict=True)]
-        logits = self.programs.side_by_side(predict_chunk, (self.judge,), parts)
-        return zip(outcomes, logits, strict=True)
+    def judged(self, outcomes: list[Record], rows: list[np.ndarray]) -> Iterable[PyTree]:
+        parts = [(self.judge.chunk(o.best, r),) for o, r in zip(outcomes, rows, strict=True)]
+        verdicts = self.programs.side_by_side(self.judge.function, (self.judge.shared,), parts)
+        return zip(outcomes, map(self.judge.logits_of, verdicts), strict=True)
 
 
 def _rising_precisions(model: Classifier) -> list[Precision]:
@@ -80,7 +89,7 @@ class Attacker:
         long_job = count >= LONG_JOB or passes >= (_LONG_ATTACK if may_end_early else LONG_JOB)
         single_image = long_job and count * samples == 1
         self.chunk = plan(count, 1, self.capacity).chunk
-        self.judge = model.frozen(long_job=count >= LONG_JOB), key
+        self.judge = Judge(model, key, ids, tasks.target)
         self.queues: dict[Precision, Queue] = {}
         for precision in _rising_precisions(model):
             form = model.with_precision(precision).for_search(
@@ -90,10 +99,16 @@ class Attacker:
             queue.judge = self.judge
             self.queues[precision] = queue
 
+    @cached_property
+    def first_margins(self) -> np.ndarray:
+        """For each untouched image, an untargeted attack's margin. It is negative."""
+        arrays = self.tasks.logits, self.tasks.target
+        shared = replace(self.tasks, image=None, logits=None, target=None)  # type: ignore[arg-type]
+        return map_chunks(_margins, shared, arrays, self.capacity, size=MARGIN_CHUNK)
+
     def logits(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Classify images for these rows. However few they are, no new program is compiled."""
-        arrays = images, self.ids[rows]
-        return map_chunks(predict_chunk, self.judge, arrays, self.capacity, size=self.chunk)
+        return self.judge.logits(images, rows, self.capacity, self.chunk)
 
     def run(
         self,
@@ -144,11 +159,9 @@ class Attacker:
             if not len(rows):
                 break
             key, left = jax.random.fold_in(self.key, first_number + index), len(rows)
-            steps = int(method.steps)
-            expected_steps = min(MAX_STEPS, steps * (len(attempts) - index))
-            # The start is measured too, which is one more pass than there are updates.
+            expected_steps = min(MAX_STEPS, int(method.steps) * (len(attempts) - index))
             for done, (record, logits) in queue.run(
-                method, tasks, key, self.ids, rows, steps + 1, expected_steps
+                method, tasks, key, self.ids, rows, method.most_passes, expected_steps
             ):
                 is_success = succeeds(head, logits, self.tasks.target[done], method.targeted)
                 best.merge(done, record, logits, is_success & method.early_exit)

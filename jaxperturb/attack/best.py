@@ -133,8 +133,11 @@ class Best(NamedTuple):
             self.adversarial[row] = as_floats(tasks.image[row])
         self.logits[is_restored] = tasks.logits[is_restored]
 
-    def confirm(self, rows: np.ndarray, adversarial: np.ndarray, logits: np.ndarray) -> None:
+    def confirm(
+        self, rows: np.ndarray, adversarial: np.ndarray, logits: np.ndarray, distance: np.ndarray
+    ) -> None:
         """Record successes that were found in another way than by an attempt."""
         self.adversarial[rows] = adversarial
         self.logits[rows] = logits
+        self.distance[rows] = distance
         self.score[rows] = CONFIRMED

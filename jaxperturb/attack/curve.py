@@ -29,6 +29,8 @@ class Robustness(Result):
         nonfinite: (E, N) whether a NaN or infinite gradient kept it from counting as robust.
         zero_gradient: (N,) whether an attack that it survived ended on a gradient of zero.
         flipped_by_noise: (N,) whether random noise flipped it after every attack had failed.
+        flipped_by_square: (N,) whether a search without gradients flipped it after one with them
+            had failed.
         norm: The norm of the radii.
 
     Example:
@@ -52,6 +54,7 @@ class Robustness(Result):
     nonfinite: AnyArray
     zero_gradient: AnyArray
     flipped_by_noise: AnyArray
+    flipped_by_square: AnyArray
     norm: str = static(default="linf")
 
     def _by_radius(self, flags: AnyArray) -> np.ndarray:
@@ -83,6 +86,7 @@ class Robustness(Result):
             self._by_radius(self.nonfinite),
             np.asarray(self.zero_gradient),
             np.asarray(self.flipped_by_noise),
+            np.asarray(self.flipped_by_square),
         )
 
     def _row_shape(self) -> tuple[int, ...]:

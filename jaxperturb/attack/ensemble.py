@@ -1,74 +1,28 @@
-"""The attacks of a robustness curve: finding them by name, and running them one after another."""
+"""Running the attacks of a robustness curve one after another, at one radius."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxperturb import registry
 from jaxperturb.attack.attacker import Attacker
 from jaxperturb.attack.best import Best
 from jaxperturb.attack.method import AttackMethod
 from jaxperturb.attack.norms import NORMS
+from jaxperturb.attack.plans import Part
 from jaxperturb.attack.result import Attack, succeeds
-from jaxperturb.checks import as_floats, check_choice
-from jaxperturb.engine.declaration import Declaration, declaration_of
+from jaxperturb.checks import as_floats
+from jaxperturb.engine.declaration import Declaration
 from jaxperturb.engine.settings import Settings
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import pixels_for
 from jaxperturb.runtime.chunks import part_of
 from jaxperturb.types import Key, Progress
 
-AttackChoice: TypeAlias = str | Callable[..., Attack]
-AUTO = "auto"
-# What "auto" stands for: the gradient attacks of the standard AutoAttack.
-AUTO_ATTACKS = ("apgd-ce", "apgd-t")
-# The curve sets these itself.
-_NOT_SETTINGS = ("eps", "targeted")
 # An example may lie this far outside its radius, as a fraction of it, and in pixels.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-4, 1e-6
-
-
-def _named_attacks() -> dict[str, Declaration]:
-    """Every built-in untargeted attack, and each of its variants."""
-    named = {}
-    for name in registry.ATTACKS:
-        attack = declaration_of(registry.load_method(name))
-        if not attack.always_targeted:
-            named[name] = attack
-            named |= {v: replace(attack, bound=fixed) for v, fixed in attack.variants.items()}
-    return named
-
-
-def find_attacks(attack: AttackChoice | Sequence[AttackChoice]) -> list[Declaration]:
-    """Look up the `attack` argument of `robustness`."""
-    choices = [attack] if isinstance(attack, str) or callable(attack) else list(attack)
-    if not choices:
-        raise ValueError("The list of attacks is empty.")
-    named, attacks = _named_attacks(), []
-    for choice in choices:
-        if not isinstance(choice, str):
-            attacks.append(declaration_of(choice))
-        elif ":" in choice:
-            attacks.append(declaration_of(registry.load_method(choice)))
-        else:
-            check_choice("attack", choice, [AUTO, *named])
-            attacks += [named[name] for name in (AUTO_ATTACKS if choice == AUTO else [choice])]
-    for found in attacks:
-        if found.always_targeted or found.bound.get("targeted"):
-            raise ValueError(f"A robustness curve needs untargeted attacks, and {found.name} aims.")
-    return attacks
-
-
-def check_settings(attacks: Sequence[Declaration], settings: Sequence[str]) -> None:
-    """Refuse a setting that none of the attacks takes."""
-    for name in settings:
-        if name in _NOT_SETTINGS or not any(attack.accepts(name) for attack in attacks):
-            names = " or ".join(dict.fromkeys(attack.name for attack in attacks))
-            raise ValueError(f"`{name}` is not a setting of {names}.")
 
 
 class _Call:
@@ -100,9 +54,15 @@ class _Call:
         return [self.examples[row] for row in rows.tolist()]
 
     def run(
-        self, attacker: Attacker, norm: str, eps: float, best: Best, progress: Progress
+        self,
+        attacker: Attacker,
+        norm: str,
+        eps: float,
+        rows: np.ndarray,
+        best: Best,
+        progress: Progress,
     ) -> None:
-        rows, tasks = np.flatnonzero(best.survives), attacker.tasks
+        tasks = attacker.tasks
         if not (len(rows) and eps > 0):
             return
         results = self._results(attacker, eps, rows, progress)
@@ -117,9 +77,16 @@ class _Call:
             )
         logits = attacker.logits(adversarial, rows)
         hits = is_within & succeeds(tasks.head, logits, tasks.target[rows], targeted=False)
-        best.confirm(rows[hits], adversarial[hits], logits[hits])
+        best.confirm(rows[hits], adversarial[hits], logits[hits], distance[hits])
         best.nonfinite[rows] |= np.array([result.nonfinite for result in results], bool)
         best.zero_gradient[rows] |= np.array([result.zero_gradient for result in results], bool)
+
+
+class _Stage(NamedTuple):
+    """A part of the plan: attempts on the curve's own queue, or else a call."""
+
+    work: list[AttackMethod] | _Call
+    nearness: float
 
 
 class Ensemble:
@@ -136,42 +103,54 @@ class Ensemble:
         self,
         model: Classifier,
         image_shape: Sequence[int],
-        attacks: Sequence[Declaration],
+        parts: Sequence[Part],
         norm: str,
         settings: Settings,
         key: Key,
     ) -> None:
         self.norm = norm
-        # Neighbouring attempts form one stage, so that the queue can plan for all of them.
-        self._stages: list[list[AttackMethod] | _Call] = []
-        for attack in attacks:
+        self._stages = []
+        for attack, nearness in parts:
             accepted = {name: value for name, value in settings.items() if attack.accepts(name)}
             # A plain function may pass its `**settings` on, so it is not sent the default norm.
             if "norm" in attack.settings or (attack.accepts("norm") and norm != "linf"):
                 accepted["norm"] = norm
-            stage = _stage_of(model, image_shape, attack, accepted, key)
-            last = self._stages[-1] if self._stages else None
-            if isinstance(stage, list) and isinstance(last, list):
-                last.extend(stage)
-            else:
-                self._stages.append(stage)
-        self.attempts = [a for stage in self._stages if isinstance(stage, list) for a in stage]
+            work = _work_of(model, image_shape, attack, accepted, key)
+            self._stages.append(_Stage(work, nearness))
+        self.attempts = [a for work, _ in self._stages if isinstance(work, list) for a in work]
 
-    def run(self, attacker: Attacker, eps: np.float32, best: Best, progress: Progress) -> None:
-        """Attack the survivors in `best` at one radius."""
+    def run(
+        self, attacker: Attacker, eps: np.float32, rows: np.ndarray, best: Best, progress: Progress
+    ) -> np.ndarray:
+        """Attack these rows at one radius.
+
+        Return for each image whether a search without gradients was the first to succeed, after
+        one with gradients had failed.
+        """
+        count = len(attacker.ids)
+        # An attempt's score is its best margin, which is negative until it succeeds.
+        closest = np.full(count, -np.inf)
+        fell_without_gradient, had_gradient = np.zeros(count, bool), False
         number = 0  # of the next attempt, each of which has its own noise
-        for index, stage in enumerate(self._stages):
+        for index, (work, nearness) in enumerate(self._stages):
             part = part_of(progress, index, 1, len(self._stages))
-            if isinstance(stage, _Call):
-                stage.run(attacker, self.norm, float(eps), best, part)
+            chosen = rows = rows[best.survives[rows]]
+            if nearness and len(rows):
+                chosen = rows[closest[rows] >= (1 - nearness) * attacker.first_margins[rows]]
+            if isinstance(work, _Call):
+                work.run(attacker, self.norm, float(eps), chosen, best, part)
             else:
-                radii, rows = np.full(len(attacker.ids), eps), np.flatnonzero(best.survives)
-                attacker.run(stage, radii, rows, best, part, number)
-                number += len(stage)
+                attacker.run(work, np.full(count, eps), chosen, best, part, number)
+                number += len(work)
+                if had_gradient and not work[0].needs_gradient:
+                    fell_without_gradient[chosen] = ~best.survives[chosen]
+                had_gradient |= work[0].needs_gradient
+            closest = np.fmax(closest, best.score)
             part(1, 1)
+        return fell_without_gradient
 
 
-def _stage_of(
+def _work_of(
     model: Classifier, image_shape: Sequence[int], attack: Declaration, settings: Settings, key: Key
 ) -> list[AttackMethod] | _Call:
     if attack.search and issubclass(attack.search, AttackMethod):

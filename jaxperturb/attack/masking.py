@@ -18,6 +18,8 @@ NOISE_TRIES = 8
 _FIRST_TRY = 2**31
 # With fewer robust images than this, a level curve may well be chance.
 _PLATEAU_IMAGES = 20
+# AutoAttack warns where Square takes more than this fraction of the images.
+_SQUARE_GAIN = 0.002
 
 
 @pytree
@@ -39,11 +41,13 @@ def _add_noise(noise: _Noise, chunk: tuple[Array, Array]) -> Array:
     return jax.vmap(one_image)(images, sample_keys(noise.key, ids))
 
 
-def noise_flips(attacker: Attacker, norm: str, eps: np.float32, best: Best) -> np.ndarray:
-    """Try random noise on the survivors, and return which it flips. Those go into `best`."""
+def noise_flips(
+    attacker: Attacker, norm: str, eps: np.float32, rows: np.ndarray, best: Best
+) -> np.ndarray:
+    """Try random noise on these rows' survivors, and return which it flips. They go into `best`."""
     tasks, survived_attacks = attacker.tasks, best.survives
     for number in range(NOISE_TRIES):
-        rows = np.flatnonzero(best.survives)
+        rows = rows[best.survives[rows]]
         if not len(rows):
             break
         noise = _Noise(jax.random.fold_in(attacker.key, _FIRST_TRY + number), eps, norm)
@@ -51,7 +55,7 @@ def noise_flips(attacker: Attacker, norm: str, eps: np.float32, best: Best) -> n
         noisy = map_chunks(_add_noise, noise, arrays, attacker.capacity, size=attacker.chunk)
         logits = attacker.logits(noisy, rows)
         hits = succeeds(tasks.head, logits, tasks.target[rows], targeted=False)
-        best.confirm(rows[hits], noisy[hits], logits[hits])
+        best.confirm(rows[hits], noisy[hits], logits[hits], np.full(hits.sum(), eps))
     return survived_attacks & ~best.survives
 
 
@@ -62,6 +66,7 @@ def signs_of_masking(
     nonfinite: np.ndarray,
     zero_gradient: np.ndarray,
     flipped_by_noise: np.ndarray,
+    flipped_by_square: np.ndarray,
 ) -> list[str]:
     """A sentence for each sign, from the arrays of a `Robustness`."""
     counts = {
@@ -70,6 +75,11 @@ def signs_of_masking(
         "fell to random noise after the gradient attacks had failed": flipped_by_noise.sum(),
     }
     signs = [f"{count} image(s) {what}." for what, count in counts.items() if count]
+    if flipped_by_square.mean() > _SQUARE_GAIN:
+        signs.append(
+            f"{flipped_by_square.sum()} image(s) fell only to a search without gradients. More "
+            "`queries` may find more."
+        )
     largest, survivors = eps.max(), robust[eps.argmax()].sum()
     if norm == "linf" and largest >= 0.5 and survivors:
         signs.append(f"{survivors} image(s) survive an eps that can turn them plain grey.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal, NamedTuple, Self, TypeAlias, get_args
+from typing import Annotated, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxperturb.attack.best import Record
-from jaxperturb.attack.norms import LEVELS, NORMS, Norm, NormName
+from jaxperturb.attack.gains import AIMED_LOSSES, LOSSES, LossName, gain
+from jaxperturb.attack.norms import LEVELS, NORMS, AnyNormName, Norm
 from jaxperturb.attack.result import Attack
 from jaxperturb.attack.run import run_attack
 from jaxperturb.checks import check_choice, check_count, check_number, levels_to_pixels
@@ -26,14 +27,11 @@ from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.types import AnyArray, Ids, Images, Key, Labels, Progress, PyTree
 
-LossName: TypeAlias = Literal["cross-entropy", "margin", "dlr"]
 # A radius in pixels of [0, 1], or one for each image. `check_eps` checks it against the norm.
 Radius: TypeAlias = Annotated[float | Sequence[float] | AnyArray, EachImage()]
-LOSSES: tuple[str, ...] = get_args(LossName)
-_CROSS_ENTROPY, _MARGIN, _DLR = range(len(LOSSES))
 MAX_RESTARTS = 10_000
-# DLR aims at this many of the next likeliest classes in turn.
-DLR_TARGETS = 9
+# A point that has left the ball by this fraction of the radius is still taken to be in it.
+_ROUNDING = 1e-6
 # The start's key is folded with this for the steps, so that they share no noise with the start.
 _STEP_NOISE = 2**31
 
@@ -73,15 +71,15 @@ class AttackMethod(SearchMethod):
 
     Attributes:
         steps: The most updates in one attempt.
-        loss: "cross-entropy", "margin" or "dlr". It is stored as an index, so that all three share
-            one compiled program.
-        target_rank: For DLR, which class to aim at: 0 is the likeliest after the label.
+        loss: As in `pgd`. It is stored as an index, so that all losses share one compiled program.
+        target_classes: How many of the next likeliest classes "dlr" and "target-margin" aim at.
+        target_rank: Which of those this attempt aims at: 0 is the likeliest after the label.
         early_exit: Whether to keep the point of highest margin, and stop once it passes `margin`.
             Otherwise every step runs, and the point of highest gain is kept.
         margin: The lead in logits at which an image stops. The default is enough that another
             batch size, kernel or framework does not undo a success.
         targeted: Whether `task.target` is the class to reach, or the one to leave.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         quantize: Whether the model sees the image rounded to 8 bits.
 
     Example:
@@ -98,11 +96,12 @@ class AttackMethod(SearchMethod):
 
     steps: int = 40
     loss: LossName | int = "cross-entropy"
+    target_classes: int = 9
     target_rank: int = 0
     early_exit: bool = True
     margin: float = 0.02
     targeted: bool = static(default=False)
-    norm: NormName = static(default="linf")
+    norm: AnyNormName = static(default="linf")
     quantize: bool = static(default=False)
 
     takes_labels = True
@@ -141,6 +140,21 @@ class AttackMethod(SearchMethod):
         """The radius for a caller who gives none."""
         return 8 / 255
 
+    @property
+    def leaves_ball(self) -> bool:
+        """Whether the search may pass through points beyond the radius. Those are never kept."""
+        return False
+
+    @property
+    def keeps_last(self) -> ArrayLike:
+        """Whether the result is the last point, and not that of the highest `score`."""
+        return False
+
+    @property
+    def most_passes(self) -> int:
+        """How often one attempt may run the model. The start is measured too."""
+        return int(self.steps) + 1
+
     # What a subclass uses.
 
     @property
@@ -149,7 +163,9 @@ class AttackMethod(SearchMethod):
         return NORMS[self.norm]
 
     def project(self, params: Array, task: Task) -> Array:
-        """Return the nearest point that is within the radius and in [0, 1]."""
+        """Return the nearest point that is in [0, 1], and unless `leaves_ball`, in the ball."""
+        if self.leaves_ball:
+            return jnp.clip(params, 0, 1)
         return self.ball.project(params, task.image, task.data["eps"])
 
     def attack(
@@ -221,25 +237,28 @@ class AttackMethod(SearchMethod):
     # What the search calls.
 
     def attempts(self, restarts: int, model: Classifier, shape: Sequence[int]) -> list[Self]:
-        """Return a checked method for each restart, and with DLR for each target class too."""
+        """Return a checked method for each restart, and for each class that its loss aims at."""
         check_count("steps", self.steps, 0, MAX_STEPS)
         check_count("restarts", restarts, 1, MAX_RESTARTS)
         check_number("margin", self.margin)
         check_choice("norm", self.norm, NORMS)
         ranks = 1
-        if self.loss == _DLR:
+        if self.loss in AIMED_LOSSES:
             if self.targeted:
-                raise ValueError("DLR chooses its own targets. Aim with cross-entropy or margin.")
-            ranks = min(DLR_TARGETS, model.head(shape).ways_to_lose(model.class_count(shape)))
+                raise ValueError(
+                    "That loss chooses its own targets. Aim with cross-entropy or margin."
+                )
+            most = check_count("target_classes", self.target_classes, 1, MAX_RESTARTS)
+            ranks = min(most, model.head(shape).ways_to_lose(model.class_count(shape)))
         # One lucky draw of a stochastic model's noise is no reason to stop.
-        margin = np.inf if model.stochastic else self.margin
+        margin = np.inf if model.stochastic and self.early_exit else self.margin
         common = replace(self, margin=margin, early_exit=bool(self.early_exit))
         return [strongly_typed(replace(common, target_rank=r)) for r in range(ranks)] * restarts
 
     def prepare(self, model: Classifier, task: Task) -> Task:
         leads = task.head.leads(task.logits, task.target)
         rank = jnp.int32(self.target_rank) % jnp.maximum(jnp.isfinite(leads).sum(), 1)
-        return replace(task, data=task.data | {"dlr_target": jnp.argsort(leads)[rank]})
+        return replace(task, data=task.data | {"aim": jnp.argsort(leads)[rank]})
 
     def begin(self, model: Classifier, task: Task, key: Array) -> State:
         task = self.prepare(model, task)
@@ -247,7 +266,8 @@ class AttackMethod(SearchMethod):
         task = replace(task, data=task.data | {"step_key": step_key})
         method = self.for_image(task)
         x = method.project(method.start(task, key), task)
-        return State(task, x, (Record.at_start(x), method.start_memory(x, task)))
+        record = Record.at_start(task.image if self.leaves_ball else x)
+        return State(task, x, (record, method.start_memory(x, task)))
 
     def perturb(self, params: Array, task: Task, noise: PyTree) -> Array:
         return self.ball.quantize(params, task.image, task.data["eps"]) if self.quantize else params
@@ -261,37 +281,33 @@ class AttackMethod(SearchMethod):
         }
 
     def sample_loss(self, logits: Array, task: Task) -> tuple[Array, Terms]:
-        """Minus the gain.
-
-        Cross-entropy is measured as the log-odds. Its gradient has the same direction, and does
-        not underflow where the model is sure.
-        """
         terms = self.terms(logits, task)
-        dlr = task.head.targeted_gain(logits, task.target, task.data["dlr_target"])
-        gain = jnp.where(self.loss == _MARGIN, terms["margin"], dlr)
-        return -jnp.where(self.loss == _CROSS_ENTROPY, terms["log_odds"], gain), terms
+        return -gain(self.loss, logits, task, terms), terms  # type: ignore[arg-type]
 
     def update(self, state: State, gradient: Array, terms: Terms) -> tuple[State, Terms]:
         record, memory = state.optimizer_state
-        task, x, gain = state.task, state.params, -terms["loss"]
+        task, x, loss = state.task, state.params, terms["loss"]
         # Flattened, since XLA is slow to reduce over an axis of 3.
         flattened = materialize(gradient.ravel())
         gradient_size = jnp.abs(flattened).sum()
         ascent = jnp.where(jnp.isfinite(flattened), -flattened, 0).reshape(x.shape)
         key = jax.random.fold_in(jax.random.wrap_key_data(task.data["step_key"]), record.points)
-        step = Step(record.points, gain, ascent, terms["margin"], key)
+        step = Step(record.points, -loss, ascent, terms["margin"], key)
         moved, memory = self.move(x, memory, task, step)
 
         score = self.score(x, task, terms)
-        won = self.early_exit & self.has_won(terms)
-        is_better = won | (score > record.score)
+        counts = jnp.bool(True)
+        if self.leaves_ball:
+            counts = self.ball.size(x - task.image) <= task.data["eps"] * (1 + _ROUNDING)
+        won = counts & self.early_exit & self.has_won(terms)
+        is_better = won | (counts & (self.keeps_last | (score > record.score)))
         record = Record(
             best=jnp.where(is_better, x, record.best),
             score=jnp.where(is_better, score, record.score),
             claims_success=jnp.where(is_better, self.has_won(terms), record.claims_success),
             points=record.points + 1,
             won=won,
-            nonfinite=record.nonfinite | ~jnp.isfinite(gradient_size + gain),
+            nonfinite=record.nonfinite | ~jnp.isfinite(gradient_size + loss),
             zero_gradient=(gradient_size == 0) & self.needs_gradient,
         )
         return State(task, self.project(moved, task), (record, memory)), terms
@@ -309,39 +325,4 @@ class AttackMethod(SearchMethod):
         best = self.finish(record.best, state.task)
         if self.quantize:  # exactly the floats that its PNG is read as
             best = levels_to_pixels(jnp.round(best * LEVELS).astype(jnp.uint8))
-        (distance,) = self.ball.sizes(materialize((best - state.task.image).ravel())[None])
-        return record._replace(best=best, distance=distance)
-
-
-@pytree
-class LeastDistanceAttack(AttackMethod):
-    """The base of attacks that look for each image's nearest adversarial example.
-
-    A subclass defines `move`. The search starts at the image and takes all its steps, and the
-    result is the nearest point that succeeded. By default no radius limits it.
-
-    Example:
-        >>> import numpy as np, jaxperturb as jp
-        >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
-        >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
-        >>> @jp.pytree
-        ... class SmallSteps(jp.LeastDistanceAttack):
-        ...     def move(self, x, memory, task, step):
-        ...         return x + 0.02 * self.ball.direction(step.ascent), memory
-        >>> SmallSteps(steps=10).attack(model, images)
-        Attack(2 images: 2 succeeded, median distance 0.06)
-    """
-
-    early_exit: bool = False
-
-    def default_eps(self, image_shape: Sequence[int]) -> float:
-        return float(self.ball.sizes(np.ones((1, *image_shape)))[0])
-
-    def start(self, task: Task, key: Array) -> Array:
-        return task.image
-
-    def score(self, x: Array, task: Task, terms: Terms) -> Array:
-        """Successes are positive, the nearest highest. Failures are negative, by their margin."""
-        (distance,) = self.ball.sizes((self.perturb(x, task, None) - task.image)[None])
-        closeness = 1 / (distance + np.finfo(np.float32).eps)
-        return jnp.where(self.has_won(terms), closeness, -jax.nn.softplus(-terms["margin"]))
+        return record._replace(best=best, distance=self.ball.size(best - state.task.image))

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxperturb.attack.method import AttackMethod, LossName, Radius, Step
-from jaxperturb.attack.norms import NormName
+from jaxperturb.attack.gains import LossName
+from jaxperturb.attack.method import AttackMethod, Radius, Step
+from jaxperturb.attack.norms import NORMS, NormName
 from jaxperturb.attack.result import Attack
 from jaxperturb.engine.declaration import declare
-from jaxperturb.engine.settings import PerImage, Samples, Steps
+from jaxperturb.engine.method import Terms
+from jaxperturb.engine.settings import PerImage, Range, Samples, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.ops.filters import shrink_and_pad
 from jaxperturb.pytrees import per_image, pytree
 from jaxperturb.types import Ids, Images, Key, Labels, Progress, PyTree
+
+_LEAST_DIVERSE_SCALE = 0.9
 
 
 @pytree
@@ -35,13 +44,45 @@ class PGD(AttackMethod):
     """
 
     step_size: float | None = per_image(default=None)
+    momentum: float | None = None
+    diversity: float | None = None
+    random_start: bool = True
+
+    @property
+    def keeps_last(self) -> ArrayLike:
+        is_for_transfer = self.momentum is not None or self.diversity is not None
+        return is_for_transfer & jnp.logical_not(self.early_exit)
+
+    def has_won(self, terms: Terms) -> Array:
+        # A success on a shrunken copy says too little of the image itself.
+        return super().has_won(terms) & (self.diversity is None)
+
+    def start(self, task: Task, key: Array) -> Array:
+        return jnp.where(self.random_start, super().start(task, key), task.image)
+
+    def sample(self, task: Task, key: Array) -> Array | None:
+        return None if self.diversity is None else jax.random.key_data(key)
+
+    def perturb(self, params: Array, task: Task, noise: Array | None) -> Array:
+        x = super().perturb(params, task, None)
+        if noise is None or self.diversity is None:
+            return x
+        chance_key, size_key = jax.random.split(jax.random.wrap_key_data(noise))
+        is_shrunk = jax.random.uniform(chance_key, (), jnp.float32) < self.diversity
+        return jnp.where(is_shrunk, shrink_and_pad(x, size_key, _LEAST_DIVERSE_SCALE), x)
+
+    def start_memory(self, x: Array, task: Task) -> PyTree:
+        return () if self.momentum is None else jnp.zeros_like(x)
 
     def move(self, x: Array, memory: PyTree, task: Task, step: Step) -> tuple[Array, PyTree]:
-        size = self.step_size
+        size, ascent = self.step_size, step.ascent
         if size is None:
             angle = np.pi * step.number / jnp.maximum(self.steps, 1)
             size = task.data["eps"] * (1 + jnp.cos(angle)) / 2
-        return x + size * self.ball.direction(step.ascent), memory
+        if self.momentum is not None:
+            mean_size = NORMS["l1"].size(ascent) / ascent.size
+            ascent = memory = self.momentum * memory + ascent / jnp.where(mean_size, mean_size, 1)
+        return x + size * self.ball.step_from(x, ascent), memory
 
 
 @declare(search=PGD, variants={"pgd-margin": {"loss": "margin"}})
@@ -56,9 +97,13 @@ def pgd(
     restarts: int = 1,
     norm: NormName = "linf",
     loss: LossName = "cross-entropy",
+    target_classes: int = 9,
     targeted: bool = False,
     early_exit: bool = True,
     margin: float = 0.02,
+    momentum: Annotated[float, Range(0)] | None = None,
+    diversity: Annotated[float, Range(0, 1)] | None = None,
+    random_start: bool = True,
     noise_samples: Samples | None = None,
     quantize: bool = False,
     key: Key = 0,
@@ -82,12 +127,19 @@ def pgd(
         steps: The most updates in one attempt.
         step_size: A constant step. By default it falls from eps toward 0, along half a cosine.
         restarts: The number of attempts, each from a new random start.
-        norm: The norm of the radius: "linf" or "l2".
-        loss: "cross-entropy", "margin", or "dlr" against each of the 9 next likeliest classes.
+        norm: The norm of the radius: "linf", "l2" or "l1".
+        loss: "cross-entropy", "margin" or "untargeted-dlr". "dlr" and "target-margin" aim at each
+            of the next likeliest classes in turn.
+        target_classes: How many classes those two aim at.
         targeted: Whether to reach the labels, instead of leaving them.
         early_exit: Stop an image once it succeeds. Otherwise every step runs, and the point of
             highest loss is returned, as training and transfer attacks need.
         margin: The lead in logits that counts as enough to stop.
+        momentum: Follow a sum of the gradients that decays by this factor, such as 1 (Dong et al.,
+            2018). With this or `diversity`, and without `early_exit`, the last point is returned.
+        diversity: The chance that a step sees the image shrunk and padded, such as 0.5 (Xie et al.,
+            2019). Every step then runs.
+        random_start: Whether to start at a random point of the ball, and not at the image.
         noise_samples: The draws that a stochastic model's gradient is averaged over (EOT). By
             default 16.
         quantize: Search among 8-bit images only, so that saving the result does not change it.

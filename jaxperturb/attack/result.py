@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from jaxperturb.attack.norms import NORMS, NormName
+from jaxperturb.attack.judge import attack_tasks, judged_logits, success_rates
+from jaxperturb.attack.norms import NORMS, AnyNormName
 from jaxperturb.checks import check_choice, check_ids, check_key
 from jaxperturb.engine.result import Result, origin
-from jaxperturb.engine.task import make_tasks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Arr, Head
 from jaxperturb.model.inputs import pixels_for
@@ -39,6 +41,8 @@ class Attack(Result):
         steps: (N,) the updates that were taken, over all restarts.
         nonfinite: (N,) whether a loss or gradient was not finite. A failure then shows nothing.
         zero_gradient: (N,) whether a failed attempt ended on a gradient of zero.
+        success_rate: For a stochastic model, (N,) the fraction of 33 draws that succeed. `success`
+            is then the majority's verdict, and the logits are those of the median draw.
 
     Example:
         >>> import numpy as np, jaxperturb as jp
@@ -60,6 +64,7 @@ class Attack(Result):
     steps: AnyArray
     nonfinite: AnyArray
     zero_gradient: AnyArray
+    success_rate: AnyArray | None = None
 
     @classmethod
     def from_images(
@@ -70,7 +75,7 @@ class Attack(Result):
         labels: Labels | None = None,
         *,
         targeted: bool = False,
-        norm: NormName = "linf",
+        norm: AnyNormName = "linf",
         key: Key = 0,
         ids: Ids | None = None,
     ) -> Attack:
@@ -83,7 +88,7 @@ class Attack(Result):
             labels: Class indices or names, one or one for each image. By default the predictions
                 on `images`. With `targeted` they are the classes to reach.
             targeted: Whether success means reaching the labels, and not leaving them.
-            norm: The norm of `distance`: "linf" or "l2".
+            norm: The norm of `distance`: "linf", "l2", "l1" or "l0".
             key: A seed or a JAX key, for the noise of a stochastic model.
             ids: (N,) numbers that select each image's noise. By default the images' positions.
 
@@ -104,8 +109,8 @@ class Attack(Result):
             raise ValueError("A targeted attack needs the classes to aim at.")
         check_choice("norm", norm, NORMS)
         key, ids = check_key(key), check_ids(ids, len(pixels))
-        tasks = make_tasks(model, pixels, labels, key, ids, are_labels=True)
-        logits = np.asarray(model(attacked, key=key, ids=ids))
+        tasks = attack_tasks(model, pixels, labels, key, ids)
+        logits = judged_logits(model, key, attacked, ids, tasks.target)
         result = cls(
             adversarial=attacked.copy(),  # a JAX array may share the memory that it is made from
             success=succeeds(tasks.head, logits, tasks.target, targeted),
@@ -116,9 +121,29 @@ class Attack(Result):
             steps=np.zeros(len(pixels), np.int32),
             nonfinite=has_nan(logits),
             zero_gradient=np.zeros(len(pixels), bool),
+            success_rate=success_rates(model, key, attacked, ids, tasks.target, targeted),
             **origin(model, pixels),
         )
         return result.as_jax()
+
+    def accuracy_at(self, eps: float | Sequence[float] | AnyArray) -> np.ndarray:
+        """Read a robustness curve from the distances, as those of `min_norm` allow.
+
+        Args:
+            eps: One radius or several, in the attack's norm.
+
+        Returns:
+            For each radius, the fraction of the images with no success within it.
+
+        Example:
+            >>> import numpy as np, jaxperturb as jp
+            >>> model = jp.Classifier(lambda x: 8 * x.mean((1, 2)), input_shape=(8, 8, 3))
+            >>> images = np.full((2, 8, 8, 3), [0.6, 0.5, 0.4], np.float32)  # of class 0, red
+            >>> jp.min_norm(model, images, [0, 1]).accuracy_at([0.01, 0.1]).tolist()
+            [0.5, 0.0]
+        """
+        least = np.where(self.success, self.distance, np.inf).ravel()
+        return (least > np.asarray(eps, np.float32)[..., None]).mean(-1)
 
     def _row_shape(self) -> tuple[int, ...]:
         return self.success.shape

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.attack.attacker import Attacker
+from jaxperturb.attack.attacker import MARGIN_CHUNK, Attacker
 from jaxperturb.attack.best import CONFIRMED, Best
+from jaxperturb.attack.judge import attack_tasks, judged_logits, over_many_draws, success_rates
 from jaxperturb.attack.result import Attack, succeeds
 from jaxperturb.checks import (
     as_pixels,
@@ -27,8 +28,8 @@ from jaxperturb.checks import (
 from jaxperturb.engine import search_programs
 from jaxperturb.engine.result import origin
 from jaxperturb.engine.search_programs import Limits
-from jaxperturb.engine.settings import MAX_SAMPLES, MAX_STEPS
-from jaxperturb.engine.task import Task, make_tasks
+from jaxperturb.engine.settings import MAX_SAMPLES
+from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier, predict_chunk
 from jaxperturb.model.inputs import check_model, compact_pixels_for
 from jaxperturb.runtime.chunks import map_chunks
@@ -39,8 +40,7 @@ if TYPE_CHECKING:
 
 # The gradient of a stochastic model is averaged over this many draws, unless the user says.
 DEFAULT_SAMPLES = 16
-# Checking a margin needs only the logits, so one size of chunk serves every model.
-_MARGIN_CHUNK = 1024
+_MOST_PASSES = np.iinfo(np.int32).max
 
 
 def check_eps(eps: object, norm: str) -> np.ndarray:
@@ -97,23 +97,26 @@ def run_attack(
         # The attack is a constant to the caller's gradient, as adversarial training needs.
         model, pixels, radii = lax.stop_gradient((model, pixels, radii))
         tasks = _traced_tasks(model, pixels, labels, radii, key, image_ids)
+        tasks = over_many_draws(model, tasks, key, image_ids, has_labels=labels is not None)
         best = _traced_attempts(model, attempts, tasks, key, image_ids, samples)
-        return _result(model, best, tasks, method)
+        return _result(model, best, tasks, method, key, image_ids)
 
     if method.quantize and not (fits := is_8_bit(pixels)).all():
         raise ValueError(f"quantize needs 8-bit images, and image {fits.argmin()} is not one.")
-    tasks = make_tasks(model, pixels, labels, key, image_ids, are_labels=True)
+    tasks = attack_tasks(model, pixels, labels, key, image_ids)
     attacker = Attacker(model, tasks, key, image_ids, samples, chunk_size, attempts)
     no_pixels: PyTree = None
     first, without_pixels = attempts[0].move_settings_into(replace(tasks, image=no_pixels))
-    has_won = map_chunks(_already_won, first, without_pixels, attacker.capacity, size=_MARGIN_CHUNK)
+    has_won = map_chunks(_already_won, first, without_pixels, attacker.capacity, size=MARGIN_CHUNK)
     best = Best.untouched(tasks)
     attacker.run(attempts, radii, np.flatnonzero(~has_won), best, progress)
     best.restore(tasks, best.distance == 0)
-    return _result(model, best, tasks, method).as_jax()
+    return _result(model, best, tasks, method, key, image_ids).as_jax()
 
 
-def _result(model: Classifier, best: Best, tasks: Task, method: AttackMethod) -> Attack:
+def _result(
+    model: Classifier, best: Best, tasks: Task, method: AttackMethod, key: Array, ids: Array
+) -> Attack:
     success = succeeds(tasks.head, best.logits, tasks.target, method.targeted)
     return Attack(
         adversarial=best.adversarial,
@@ -125,6 +128,9 @@ def _result(model: Classifier, best: Best, tasks: Task, method: AttackMethod) ->
         steps=best.steps,
         nonfinite=best.nonfinite,
         zero_gradient=best.zero_gradient & ~success,
+        success_rate=success_rates(
+            model, key, best.adversarial, ids, tasks.target, method.targeted
+        ),
         **origin(model, tasks.image),
     )
 
@@ -163,7 +169,7 @@ def _traced_attempts(
     """Run the attempts in the caller's program, with all images as one batch."""
     methods = [attempt.move_settings_into(tasks)[0] for attempt in attempts]
     _, tasks = attempts[0].move_settings_into(tasks)
-    until_all_are_done = Limits(steps=MAX_STEPS + 1, turns=MAX_STEPS + 1, least_active=1)
+    until_all_are_done = Limits(steps=_MOST_PASSES, turns=_MOST_PASSES, least_active=1)
 
     def attempt(best: Best, numbered: tuple[Array, AttackMethod]) -> tuple[Best, None]:
         number, method = numbered
@@ -181,7 +187,7 @@ def _traced_attempts(
             group=1,
         )
         record = search_programs.outcomes(method, pool, jnp.arange(len(ids)))
-        logits = predict_chunk((model, key), (record.best, ids))
+        logits = judged_logits(model, key, record.best, ids, tasks.target)
         is_success = succeeds(tasks.head, logits, tasks.target, method.targeted)
         merged = best.merged(record, logits, is_success & method.early_exit)
         choose = jax.vmap(jnp.where)

@@ -34,6 +34,12 @@ def attack(
     floats: Annotated[
         bool, typer.Option("--floats", help="Do not round to 8 bits, and save .npy files.")
     ] = False,
+    judge: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Another model to try the examples on, by its name or saved file. Repeat it."
+        ),
+    ] = None,
 ) -> None:
     """Add noise that changes each image's class, and save files that still do when read back."""
     from jaxperturb.cli.command_setup import CommandSetup
@@ -48,5 +54,6 @@ def attack(
         target=setup.label(target),
         random_target=random_target,
         floats=floats,
+        judges={name: ModelOptions(name).load() for name in judge or ()},
     )
     setup.execute(job)

@@ -24,9 +24,10 @@ def convert(
         )
     if out.exists() and not overwrite:
         raise ValueError(f"{out} exists. Choose another --out, or add --overwrite.")
-    if source.bfloat16:
+    if source.bfloat16 or source.precision or source.defence:
         raise ValueError(
-            "A saved model is in float32. Give --bfloat16 to the commands that use it."
+            "A saved model is the bare network in float32. Give --bfloat16, --precision and "
+            "--defence to the commands that use it."
         )
     model = source.load()
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -24,7 +24,7 @@ class EvaluateCommand(MethodCommand):
     set_by_command = ("targeted", "quantize", "early_exit")
 
     def chosen_methods(self, args: Sequence[str]) -> "list[Declaration]":
-        from jaxperturb.attack.ensemble import find_attacks
+        from jaxperturb.attack.plans import find_attacks
 
         attack = typed_value(args, "--attack")
         return super().chosen_methods([]) + (find_attacks(attack.split(",")) if attack else [])
@@ -42,7 +42,8 @@ def evaluate(
     attack: Annotated[
         str,
         typer.Option(
-            help="auto; or attacks with commas between, such as pgd,apgd-t or package.module:name."
+            help="auto; autoattack; or attacks with commas between, such as pgd,square or "
+            "package.module:name."
         ),
     ] = "auto",
     save_examples: Annotated[

@@ -9,6 +9,7 @@ import typer
 
 from jaxperturb.cli.options import parse_numbers, parse_shape
 from jaxperturb.cli.terminal import as_options, console
+from jaxperturb.registry import DEFENDERS
 
 if TYPE_CHECKING:
     from jaxperturb.model.classifier import Classifier
@@ -67,6 +68,14 @@ class ModelOptions:
     tolerance: Annotated[
         float | None, _option(help="How far from its label a regression's output is still right.")
     ] = None
+    defence: Annotated[
+        list[str] | None,
+        _option(
+            help=f"Put the model behind {', '.join(DEFENDERS)}, or your function of images as "
+            "file.py:name. Add settings as in jpeg,quality=50. If repeated, the first sees the "
+            "image first."
+        ),
+    ] = None
     precision: Annotated[
         str | None,
         _option(
@@ -109,7 +118,17 @@ class ModelOptions:
 
     def load(self) -> "Classifier":
         """Return the model. It is loaded and converted only at the first call."""
-        return self.with_precision(self._converted)
+        return self.with_precision(self._defended)
+
+    @cached_property
+    def _defended(self) -> "Classifier":
+        model = self._converted
+        if self.defence:
+            from jaxperturb.cli.defences import behind
+
+            for text in reversed(self.defence):
+                model = behind(model, text)
+        return model
 
     def with_precision(self, model: "Classifier") -> "Classifier":
         """Apply --precision or --bfloat16 to a model."""

@@ -58,6 +58,8 @@ def validate(
     from jaxperturb.model.classes import short_name
 
     user_images = data.source() if data.inputs or data.dataset else None
+    if source.defence:
+        raise ValueError("validate compares the model with its module, so it takes no --defence.")
     if random_weights and source.weights:
         raise ValueError("Give --weights or --random-weights, not both.")
 
@@ -81,7 +83,7 @@ def validate(
         introduce(f"{len(images)}", None, class_list(names, len(names)))
         parity = torch_bridge.compare(network.module, model, images, output=network.output)
         checks = [*parity.layers, *parity.checks] if layers else list(parity.checks)
-        if methods:
+        if methods and not model.stochastic:  # the references cannot draw the same noise
             tolerance = parity["input gradient"].tolerance
             checks += check_methods(network.module, model, images, tolerance, network.output)
     typer.echo(table(checks))

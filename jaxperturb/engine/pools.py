@@ -12,7 +12,6 @@ from jaxperturb.engine import search_programs
 from jaxperturb.engine.search_programs import Pool
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.ops.windows import ceil_div
 from jaxperturb.runtime.chunks import take_rows
 from jaxperturb.runtime.compilation import Programs
 from jaxperturb.runtime.transfers import upload
@@ -63,8 +62,10 @@ class Pools:
         self._shared = shared
         self._arrays = arrays
         self._devices = shape.lanes if programs.capacity.devices else 1
-        block_count = self._devices * ceil_div(len(rows), self._devices * shape.slots)
-        self._blocks = deque(np.array_split(rows, block_count))
+        # The blocks are full, but for the last one of each device. Those share what is left.
+        full = (len(rows) - 1) // (self._devices * shape.slots) * self._devices * shape.slots
+        last = np.array_split(rows[full:], self._devices)
+        self._blocks = deque([*rows[:full].reshape(-1, shape.slots), *last])
         # For each device, the rows of the block that it admits next, and that block.
         self._next_rows = [rows[:0]] * self._devices
         self._next_blocks: list[tuple] = [()] * self._devices
@@ -127,8 +128,9 @@ class Pools:
         for device, arrivals in enumerate(self._arrivals):
             lanes = slice(device * lanes_each, (device + 1) * lanes_each)
             order, self.held[lanes] = _deal(self.held[lanes], steps_taken[lanes], new[device])
-            # At first there are no pools. The arrivals, which have as many places, stand in.
-            parts.append(((self.pools[lanes] or arrivals) + arrivals, order))
+            if not self.pools:  # the indices then begin at the arrivals
+                order = np.where(order == EMPTY, EMPTY, order - order.size)
+            parts.append((self.pools[lanes] + arrivals, order))
         regrouped = self._programs.in_turn(search_programs.regroup, (), parts)
         self.pools = [pool for pools in regrouped for pool in pools]
 

@@ -110,7 +110,7 @@ class Queue:
             shape = PoolShape(self.lanes, self.depth, self.slots)
             shared = self.model, method, key
             pools = Pools(self.programs, shape, shared, (tasks, ids), rows[~is_done[rows]])
-            return self._search(pools, shared, ids, steps, expected_steps or steps)
+            return self._search(pools, shared, steps, expected_steps or steps)
 
         for finished, outcomes in within_memory(self.estimate, search_the_rest, self.chunk_size):
             is_done[finished] = True
@@ -120,7 +120,6 @@ class Queue:
         self,
         pools: Pools,
         shared: tuple[Classifier, SearchMethod, Array],
-        ids: np.ndarray,
         steps: int,
         expected_steps: int,
     ) -> Iterator[tuple[np.ndarray, PyTree]]:
@@ -151,12 +150,12 @@ class Queue:
 
             done = (pools.held != EMPTY) & ~np.stack([pool.active for pool in pools.pools])
             patience = 1 if done.any() else min(2 * patience, _MOST_SHORTENING)
-            downloads = self._collect(method, pools, done, ids) if done.any() else []
+            downloads = self._collect(method, pools, done) if done.any() else []
             pools.held[done] = EMPTY
         yield from ((rows, download.wait()) for rows, download in downloads)
 
     def _collect(
-        self, method: SearchMethod, pools: Pools, done: np.ndarray, ids: np.ndarray
+        self, method: SearchMethod, pools: Pools, done: np.ndarray
     ) -> list[tuple[np.ndarray, Download]]:
         """Start to download the outcomes of the places that are `done`, a chunk at a time."""
         size = self.outcome_chunk
@@ -170,13 +169,13 @@ class Queue:
         rows = [pools.held[lane, places] for lane, places in chunks]
         parts = [(pools.pools[lane], np.resize(places, size)) for lane, places in chunks]
         outcomes = list(self.programs.in_turn(search_programs.outcomes, (method,), parts))
-        judged = self.judged(outcomes, [np.resize(ids[chunk_rows], size) for chunk_rows in rows])
+        judged = self.judged(outcomes, [np.resize(chunk_rows, size) for chunk_rows in rows])
         return [
             (chunk_rows, Download(outcome, len(chunk_rows), self.capacity.device))
             for chunk_rows, outcome in zip(rows, judged, strict=True)
             if len(chunk_rows)
         ]
 
-    def judged(self, outcomes: list[PyTree], ids: list[np.ndarray]) -> Iterable[PyTree]:
-        """Return what is downloaded of these chunks. A subclass can add to it on the device."""
+    def judged(self, outcomes: list[PyTree], rows: list[np.ndarray]) -> Iterable[PyTree]:
+        """Return what is downloaded of these `rows`. A subclass can add to it on the device."""
         return outcomes

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxperturb.ops.backend import default_device, is_gpu
 from jaxperturb.ops.cpu.fusion import materialize
+from jaxperturb.ops.levels import least_level
 from jaxperturb.ops.windows import Pair, ceil_div, total
 
 # The inverse temperature of the softmax.
@@ -28,6 +30,10 @@ def _in_rows(x: Array) -> Array:
 
 def _softmax_pool(weights: Array, values: Array) -> tuple[Array, Array]:
     """Σ v·softmax(20v) over taps, and its normaliser, where v = weights[tap, phase]·values[tap]."""
+    if is_gpu(default_device()):  # where each sum is one kernel that stores none of its terms
+        products = weights[:, :, None] * values[:, None]
+        odds = jnp.exp(_COLDNESS * products)
+        return (products * odds).sum(0) / odds.sum(0), odds.sum(0)
 
     def add_row(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple, None]:
         row_weights, row_values = row
@@ -62,6 +68,8 @@ def _backward(kept: tuple[Array, ...], gradient: Array) -> tuple[None, Array]:
         return scaled_gradient[None] * weight[:, None] * jnp.exp(logit) * (offset[None] + logit)
 
     phases = materialize((weights.T, gradient / normaliser, 1 - _COLDNESS * pooled))
+    if is_gpu(default_device()):
+        return None, jax.vmap(from_phase)(*phases).sum(0)
     return None, materialize(total(list(map(from_phase, *phases))))
 
 
@@ -134,20 +142,6 @@ class Lattice:
         return spread[margin : margin + self.size[0], margin : margin + self.size[1]]
 
 
-def _kth_largest(values: Array, k: Array) -> Array:
-    """Find the k-th largest of values of at least 0, one bit at a time.
-
-    The bits of such floats sort as the floats do. XLA's sort is far slower on a CPU.
-    """
-    bits = lax.bitcast_convert_type(values, jnp.int32)
-
-    def try_bit(index: Array, prefix: Array) -> Array:
-        trial = prefix | (jnp.int32(1 << 30) >> index)
-        return jnp.where(jnp.float32(bits >= trial).sum() >= k, trial, prefix)
-
-    return lax.bitcast_convert_type(lax.fori_loop(0, 31, try_bit, jnp.int32(0)), jnp.float32)
-
-
 def area_error(mask: Array, area: Array, tie: float = 0.0) -> Array:
     """mean((sort(mask) − r)²), where r is floor(N·(1 − area)) zeros and then ones.
 
@@ -155,7 +149,7 @@ def area_error(mask: Array, area: Array, tie: float = 0.0) -> Array:
     """
     values = mask.ravel()
     ones, fixed = jnp.ceil(values.size * area - 1e-3), lax.stop_gradient(values)
-    edge = _kth_largest(fixed, ones)
+    edge = least_level(lambda level: jnp.float32(fixed > level).sum() < ones)
     above, tied = jnp.float32(fixed - edge > tie), jnp.float32(jnp.abs(fixed - edge) <= tie)
     goal = above + tied * (ones - above.sum()) / jnp.maximum(tied.sum(), 1)
     # This is (values − r)² averaged over the tied entries' zeros and ones, where r² = r.

@@ -148,7 +148,7 @@ class Classifier:
             None if input_shape is None else tuple(input_shape),
             per_channel("mean", mean, input_shape),
             per_channel("std", std, input_shape),
-            stochastic,
+            stochastic or (isinstance(function, Graph) and function.is_random),
             None if class_names is None else tuple(map(str, class_names)),
             preprocessing or Preprocessing(),
             head=make_head(task, tolerance),
@@ -471,7 +471,9 @@ class Classifier:
                 added += stored[node].reshape(added.shape)
             stored[node] = added
         if isinstance(self.function, Graph):
-            logits, values = self.function.probe(self.weights, batch, stored)
+            logits, values = self.function.probe(
+                self.weights, batch, stored, self._key_if_needed(key)
+            )
         else:
             logits, values = probe_function(self._call_function, batch, key, stored)
         activations = {
@@ -493,14 +495,20 @@ class Classifier:
         """An image of that shape in the model's mean colour, which `function` gets as zeros."""
         return jnp.broadcast_to(jnp.array(self.mean, image.dtype).clip(0, 1), image.shape)
 
-    def _call_function(self, batch: Array, key: Array | None) -> Array:
-        function = self.function if self.weights is None else partial(self.function, self.weights)
+    def _key_if_needed(self, key: Array | None) -> Array | None:
         if not self.stochastic:
-            return function(batch)
+            return None
         if key is None:
             raise ValueError("The model is stochastic, so it needs a key.")
-        key = typed_key(key)
-        if not key.shape:
+        return typed_key(key)
+
+    def _call_function(self, batch: Array, key: Array | None) -> Array:
+        function = self.function if self.weights is None else partial(self.function, self.weights)
+        key = self._key_if_needed(key)
+        if key is None:
+            return function(batch)
+        takes_image_keys = self.defender.takes_image_keys if self.defender else False
+        if not key.shape or takes_image_keys or isinstance(self.function, Graph):
             return function(batch, key)
         return jax.vmap(lambda x, k: function(x[None], k)[0])(batch, key.ravel())
 

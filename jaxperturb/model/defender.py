@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 from jax import Array
 
 from jaxperturb.model.frozen import Workload
+from jaxperturb.model.inputs import check_model
 from jaxperturb.runtime.devices import Capacity
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ class Defender:
 
     Attributes:
         is_random: Whether `apply` draws noise. Attacks then average their gradients (EOT).
+        takes_image_keys: Whether `apply` takes a key for each image too. If not, a random defence
+            gets one image at a time under `vmap`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxperturb as jp
@@ -39,9 +42,11 @@ class Defender:
     """
 
     is_random: ClassVar[bool] = False
+    takes_image_keys: ClassVar[bool] = False
 
     def __call__(self, model: Classifier) -> Classifier:
         """Return the Classifier that is `model` behind this defence."""
+        check_model(model)
         return model.behind(self)
 
     def apply(self, model: Classifier, images: Array, key: Array | None) -> Array:

@@ -141,6 +141,14 @@ class Head:
         """What the DLR attack maximises to lose the label in one way, an index into `leads`."""
         return losses.targeted_dlr(logits, label, way)
 
+    def spread(self, logits: Array) -> Array | float:
+        """What the untargeted DLR loss divides the margin by: the first logit minus the third."""
+        if self.task != "softmax" or len(logits) < 3:
+            return 1.0
+        _, (first, _, third) = jax.lax.top_k(jax.lax.stop_gradient(logits), 3)
+        spread = pick(logits, first) - pick(logits, third)
+        return jnp.where(spread > 0, spread, 1)
+
     def ways_to_lose(self, outputs: int) -> int:
         """In how many ways a label can be lost: the number of its finite `leads`, at most."""
         return outputs - 1

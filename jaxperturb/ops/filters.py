@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.windows import Pair, total
@@ -17,6 +18,21 @@ _ROUNDING_ERRORS = 8
 def resize(image: Array, size: Pair) -> Array:
     """Resize bilinearly, as PyTorch does with `align_corners=False` and no antialiasing."""
     return jax.image.resize(image, (*size, *image.shape[2:]), "bilinear", antialias=False)
+
+
+def shrink_and_pad(image: Array, key: Array, least_scale: ArrayLike) -> Array:
+    """Shrink (H, W, C) bilinearly to a random whole size, and put it at a random place on black.
+
+    Its shorter side gets at least `least_scale` of its length, and loses at least one pixel.
+    """
+    size, side = np.array(image.shape[:2], np.float32), min(image.shape[:2])
+    draws = jax.random.uniform(key, (3,), jnp.float32)
+    least = jnp.clip(jnp.floor(jnp.float32(least_scale) * side), 1, max(1, side - 1))
+    new_size = jnp.round(size * jnp.floor(least + draws[0] * (side - least)) / side)
+    corner = jnp.floor(draws[1:] * (size - new_size + 1))
+    return jax.image.scale_and_translate(
+        image, image.shape, (0, 1), new_size / size, corner, "bilinear", antialias=False
+    )
 
 
 def _lanczos_matrix(old_length: int, new_length: int) -> np.ndarray:

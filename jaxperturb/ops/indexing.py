@@ -8,4 +8,5 @@ from jax.typing import ArrayLike
 def pick(values: Array, index: ArrayLike) -> Array:
     """Return `values[index]`, for (K,) values and one index."""
     count = len(values)
-    return jnp.where(jnp.arange(count) == jnp.mod(index, count), values, 0).sum()
+    is_chosen = jnp.arange(count) == jnp.where(jnp.less(index, 0), jnp.add(index, count), index)
+    return jnp.where(is_chosen, values, 0).sum()

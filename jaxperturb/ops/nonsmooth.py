@@ -24,3 +24,8 @@ def absolute_power(x: Array, exponent: ArrayLike) -> Array:
     # An infinite derivative in the branch that is not taken would still make the gradient NaN.
     nonzero_x = jnp.where(at_zero, 1, x)
     return jnp.where(at_zero, 0, jnp.abs(nonzero_x) ** exponent)
+
+
+def straight_through(x: Array, value: Array) -> Array:
+    """Return exactly `value`, with the derivative that `x` has."""
+    return lax.stop_gradient(value) + (x - lax.stop_gradient(x))

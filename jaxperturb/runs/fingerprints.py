@@ -11,9 +11,12 @@ import jax
 import numpy as np
 
 from jaxperturb.defend.guard import Guard
+from jaxperturb.defend.inputs import InputDefender
+from jaxperturb.defend.own_function import OwnFunction
 from jaxperturb.io.inputs import Input, Pixels
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.graph import Graph
+from jaxperturb.runs.code_parts import CodeWalk
 from jaxperturb.runtime.devices import MEGABYTE
 from jaxperturb.types import AnyArray
 
@@ -46,6 +49,14 @@ def model_fingerprint(model: Classifier) -> str:
         # By its settings, since its lowered text would change with every edit of this library.
         networks = [model_fingerprint(m) for m in (model.weights.model, guard.network) if m]
         return fingerprint(*networks, guard.threshold, guard.preset, guard.confirm, guard.layer)
+    if isinstance(own := model.defender, OwnFunction):
+        # By its code, since the lowered text of a call to the host holds only an address.
+        inner = getattr(own.function, "func", own.function)
+        parts = CodeWalk(getattr(inner, "__module__", None) or "").parts(own.function)
+        name = getattr(inner, "__qualname__", type(inner).__name__)
+        return fingerprint(model_fingerprint(model.weights.model), name, own.has_gradient, *parts)
+    if isinstance(model.defender, InputDefender):
+        return fingerprint(model_fingerprint(model.weights.model), model.defender)
     if isinstance(model.function, Graph):
         code = model.function.nodes, model.function.output
     else:

@@ -9,6 +9,8 @@ from jaxperturb.runs.settings import RunSettings, identity
 
 # Format 1 lacks these. At their published values, a method computes what it did without them.
 _ADDED_SETTINGS = ("task", "tolerance", "relative", "noise_scale", "border")
+# The same holds for these, but only at these values.
+_ADDED_DEFAULTS = {"target_classes": 9, "momentum": None, "diversity": None, "random_start": True}
 _ADDED_PREPROCESSING = ("crop_rounding", "pixel_range")
 
 
@@ -17,6 +19,9 @@ def identity_of(settings: RunSettings, inputs: Sequence[Input]) -> RunSettings:
     older = {
         name: value for name, value in identity(settings).items() if name not in _ADDED_SETTINGS
     }
+    for name, default in _ADDED_DEFAULTS.items():
+        if name in older and older[name] == default:
+            del older[name]
     older["files_fingerprint"] = fingerprint([(str(item.path), item.id) for item in inputs])
     older["preprocessing"] = {
         name: value

@@ -36,7 +36,7 @@ from jaxperturb.types import Progress
 # The keywords that belong to each kind of job, and not to its method.
 _JOB_KEYWORDS = {
     Explanation: ("target", "scores", "boxes"),
-    Attack: ("target", "random_target", "floats"),
+    Attack: ("target", "random_target", "floats", "judges"),
     Defence: (),
 }
 
@@ -125,7 +125,8 @@ def run_files(
         share: This host's number and the count of hosts. By default those of `jax.distributed`.
         progress: Called with the images that are done and the images in all, on this host.
         **settings: The method's own. Explainers also take `target`, `scores` and `boxes` (a JSON
-            file), attacks `target`, `random_target` and `floats`, and `robustness` `save_examples`.
+            file), and `robustness` takes `save_examples`. Attacks take `target`, `random_target`,
+            `floats`, and `judges`: a dict of other models by name, to try the examples on.
 
     Returns:
         The run, read back from its folder.

@@ -5,7 +5,7 @@ from math import sqrt
 from statistics import fmean, stdev
 
 _Z = 1.959964  # the normal distribution's 97.5th percentile
-NORM_NAMES = {"linf": "L∞", "l2": "L2"}
+NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 
 
 def wilson_interval(hits: int, total: int) -> tuple[float, float]:

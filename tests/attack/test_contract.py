@@ -26,6 +26,16 @@ ATTACKS = {
     "apgd": partial(jp.apgd, steps=10),
     "apgd dlr": partial(jp.apgd, steps=10, loss="dlr"),
     "apgd l2": partial(jp.apgd, steps=10, norm="l2"),
+    "pgd l1": partial(jp.pgd, steps=6, norm="l1"),
+    "pgd for transfer": partial(jp.pgd, steps=6, momentum=1, diversity=0.5, early_exit=False),
+    "apgd l1": partial(jp.apgd, steps=10, norm="l1"),
+    "apgd l1 8-bit": partial(jp.apgd, steps=10, norm="l1", quantize=True),
+    "square 8-bit": partial(jp.square, queries=40, quantize=True),
+    "square l2 targeted": partial(jp.square, queries=40, norm="l2", targeted=True),
+    "square l1": partial(jp.square, queries=40, norm="l1"),
+    "fab": partial(jp.fab, steps=5, restarts=2),
+    "fab l2 targeted": partial(jp.fab, steps=5, norm="l2", targeted=True),
+    "fab l1": partial(jp.fab, steps=5, norm="l1"),
     "fool 8-bit": partial(jp.fool, steps=20, quantize=True),
     "fool published": partial(jp.fool, preset="published"),
 }
@@ -34,13 +44,14 @@ ATTACKS = {
 @pytest.mark.parametrize("name", ATTACKS)
 def test_contract(name):
     targeted, order = "targeted" in name or "fool" in name, 2 if "l2" in name else np.inf
-    classes, eps = TARGETS if targeted else LABELS, EPS * (4 if order == 2 else 1)
+    order = 1 if "l1" in name else order
+    classes, eps = TARGETS if targeted else LABELS, EPS * {np.inf: 1, 2: 4, 1: 16}[order]
     attack = partial(ATTACKS[name], MODEL, chunk_size=2)
     found = jax.device_get(attack(IMAGES, classes, eps=eps))
 
     distance = np.linalg.norm((found.adversarial - IMAGES).reshape(7, -1), order, axis=1)
-    assert (distance <= eps + 1e-6).all()
-    np.testing.assert_allclose(found.distance, distance, atol=1e-6)
+    assert (distance <= eps * (1 + 2e-6) + 1e-6).all()
+    np.testing.assert_allclose(found.distance, distance, rtol=2e-6, atol=1e-6)
     assert found.adversarial.min() >= 0 and found.adversarial.max() <= 1
     assert found.adversarial[0].tobytes() == IMAGES[0].tobytes()
 
@@ -140,7 +151,7 @@ def test_averaging_over_noise_sees_through_a_randomised_model():
         found = jp.pgd(
             model, images, 1, eps=0.1, steps=1, step_size=1, early_exit=False, noise_samples=samples
         )
-        assert found.predictions.tolist() == model(found.adversarial).argmax(1).tolist()
+        assert found.success.tolist() == (found.success_rate > 0.5).tolist()
         return (np.sign(np.asarray(found.adversarial) - 0.5).reshape(4, -1) == direction).mean()
 
     assert agreement(1) < 0.75 and agreement(200) > 0.98
@@ -161,7 +172,7 @@ def test_the_published_fooling_stalls_where_ours_does_not():
         ({"eps": -0.1}, "at least 0"),
         ({"eps": float("nan")}, "at least 0"),
         ({"eps": [0.1, 0.2]}, "7 images"),
-        ({"norm": "l1"}, "'linf', 'l2'"),
+        ({"norm": "l0"}, "'linf', 'l2', 'l1'"),
         ({"loss": "hinge"}, "'margin'"),
         ({"restarts": 0}, "restarts"),
         ({"steps": 1.5}, "steps"),

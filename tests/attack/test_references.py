@@ -11,6 +11,8 @@ from tests.helpers import assert_close, channels_first, channels_last
 from torch_bridge.validation.attacks import replay_attack
 from torch_bridge.validation.parity import pixel_module
 
+pytestmark = pytest.mark.float32
+
 
 @pytest.mark.parametrize(
     "method",

@@ -1,10 +1,16 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxperturb as jp
 import torch_bridge as tb
+from benchmarks.robust_networks import mnist_network
+from jaxperturb.attack.ensemble import Ensemble
 from jaxperturb.attack.masking import signs_of_masking
+from jaxperturb.attack.plans import plan_of
 from tests.helpers import linear_model, random_array
 
 SHAPE = (5, 4, 3)
@@ -61,7 +67,9 @@ def test_masked_gradients_are_flagged():
 
 def test_a_level_curve_and_survivors_of_any_noise_are_flagged():
     robust, none = np.arange(40) < np.array([[40], [25], [25]]), np.zeros(40, bool)
-    signs = signs_of_masking("linf", np.array([0.01, 0.1, 0.5]), robust, none[None], none, none)
+    signs = signs_of_masking(
+        "linf", np.array([0.01, 0.1, 0.5]), robust, none[None], none, none, none
+    )
     assert len(signs) == 2 and "plain grey" in signs[0] and "0.1 and 0.5" in signs[1]
 
 
@@ -91,3 +99,67 @@ def test_it_is_as_strong_as_foolbox_and_autoattack_were(shared, mnist):
     fell = np.flatnonzero(~recorded["autoattack_robust"])
     found = jp.robustness(model, images[fell], labels[fell], eps=0.1, ids=fell, chunk_size=32)
     assert found.robust.sum() <= 0.005 * 500
+
+
+def _counting(function):
+    """A linear model that counts the images that it sees, with gradients and without."""
+    seen = []
+
+    def network(x):
+        jax.debug.callback(lambda x: seen.append(len(x)), x)
+        return (function(x).reshape(len(x), -1) - 0.5) @ WEIGHTS
+
+    return jp.Classifier(network, input_shape=SHAPE), seen
+
+
+def test_on_a_curve_the_default_pays_for_one_failure():
+    model, seen = _counting(lambda x: x)
+    labels, passes = model(IMAGES[:2]).argmax(1), []
+    for eps in ([1e-4], [1e-5, 2e-5, 3e-5, 5e-5, 1e-4]):
+        seen.clear()
+        assert jp.robustness(model, IMAGES[:2], labels, eps=eps, chunk_size=1).robust.all()
+        passes.append(sum(seen))
+    assert passes[0] == passes[1] < 2 * 600
+
+
+@pytest.mark.parametrize("attack", ["auto", "autoattack"])
+def test_a_search_without_gradients_finds_what_rounding_hides(attack):
+    model = _behind(lambda x: jnp.round(x * 1024) / 1024)
+    gap = np.abs(np.diff(model(IMAGES), axis=1)[:, 0]) / np.abs(np.diff(WEIGHTS, axis=1)).sum()
+    found = jp.robustness(model, IMAGES, model(IMAGES).argmax(1), eps=0.03, attack=attack, steps=2)
+    assert found.flipped[0][gap < 0.028].all() and not found.flipped[0][gap > 0.032].any()
+    assert "fell only to a search without gradients" in " ".join(found.warnings)
+
+
+@pytest.mark.parametrize(
+    ("norm", "is_stochastic", "expected"),
+    [
+        ("linf", False, "APGD 1×100, APGD 9×100, FAB 9×100, Square 1×5000"),
+        ("l1", False, "APGD 5×100, APGD 5×100, FAB 9×100, Square 1×5000"),
+        ("l2", True, "APGD 1×100, APGD 1×100"),
+    ],
+)
+def test_autoattack_is_the_published_sequence(norm, is_stochastic, expected):
+    parts = plan_of("autoattack", norm, is_stochastic)
+    stages = [Ensemble(linear_model(SHAPE, 12), SHAPE, [p], norm, {}, 0).attempts for p in parts]
+    found = (f"{type(s[0]).__name__} {len(s)}×{s[0].steps:.0f}" for s in stages)
+    assert ", ".join(found) == expected
+    assert not any(part.nearness for part in parts)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_the_default_finds_what_gradients_miss_on_trades_and_respects_a_certificate(shared, mnist):
+    """Published, on all images: 92.81% under AutoAttack, 96.07% under PGD; and 94.2% certified."""
+    rows, accuracies = np.arange(0, 10_000, 40), {}
+    for name, file, eps in [
+        ("trades", "trades_mnist.pt", 0.3),
+        ("convex", "convex_mnist.pth", 0.1),
+    ]:
+        model = tb.convert(mnist_network(name, shared / "golden/robust" / file), (28, 28, 1))
+        run = partial(jp.robustness, model, mnist.images[rows], mnist.labels[rows], eps=eps)
+        accuracies[name] = run().accuracy[0], run(attack="pgd").accuracy[0]
+    sampling = 2 * np.sqrt(0.93 * 0.07 / len(rows))
+    assert abs(accuracies["trades"][0] - 0.9281) < sampling
+    assert accuracies["trades"][0] < accuracies["trades"][1] - 0.015
+    assert 0.942 - sampling < accuracies["convex"][0] <= accuracies["convex"][1]

@@ -13,6 +13,8 @@ from torch import nn
 import torch_bridge as tb
 from tests.helpers import Probe, assert_close, channels_first
 
+pytestmark = pytest.mark.float32
+
 SHAPE = (20, 24, 3)
 
 
@@ -124,9 +126,9 @@ def test_one_output_becomes_two_classes(module, images, ending):
         (lambda z: z.view(-1, 2, 5), r"shape \(1, 2, 5\)"),
         (lambda z: torch.ones_like(z), "does not depend on the image"),
         (lambda z: z if z.sum() > 0 else -z, "control flow"),
-        (lambda z: z + torch.randn_like(z), "random even in eval mode"),
-        (lambda z: z + torch.randn(10), "random even in eval mode"),
-        (lambda z: nn.functional.dropout(z), "random even in eval mode"),
+        (lambda z: z + torch.poisson(z.abs()), "random even in eval mode"),
+        (lambda z: z + torch.randint(3, (10,)), "random even in eval mode"),
+        (lambda z: -z if torch.rand(()) < 0.2 else z, "branch on a draw|control flow"),
     ],
 )
 def test_what_is_not_a_classifier_is_refused_by_cause(module, ending, message):

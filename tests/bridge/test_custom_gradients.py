@@ -21,6 +21,8 @@ from tests.helpers import (
     torch_pass,
 )
 
+pytestmark = pytest.mark.float32
+
 SHAPE = (6, 7, 3)
 PIXELS = random_array(3, *SHAPE)
 

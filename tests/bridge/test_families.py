@@ -8,6 +8,8 @@ import torch_bridge as tb
 from jaxperturb.model.grids import Grids
 from torch_bridge.loading.random_weights import randomize
 
+pytestmark = pytest.mark.float32
+
 SMALL = (64, 96)
 # Name, input size, and the layer that Grad-CAM should choose.
 FAMILIES = [

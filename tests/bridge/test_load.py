@@ -20,6 +20,8 @@ import torch_bridge as tb
 from jaxperturb.io.images import sample_photograph
 from tests.helpers import assert_close, channels_first, channels_last
 
+pytestmark = pytest.mark.float32
+
 
 @pytest.fixture(scope="module")
 def trained():

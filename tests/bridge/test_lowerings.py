@@ -12,6 +12,8 @@ import torch_bridge as tb
 from tests.bridge.cases import CASES
 from tests.helpers import Probe, assert_converts, random_array
 
+pytestmark = pytest.mark.float32
+
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))

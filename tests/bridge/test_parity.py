@@ -19,6 +19,8 @@ from tests.helpers import Probe, assert_close, assert_converts, random_array
 from torch_bridge.conversion.lowering.registry import LOWERINGS
 from torch_bridge.loading.random_weights import randomize
 
+pytestmark = pytest.mark.float32
+
 SHAPE = (12, 14, 3)
 
 

@@ -11,6 +11,8 @@ import torch_bridge as tb
 from jaxperturb.io.images import sample_photograph
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.float32
+
 
 def save_network(folder, processor, **settings):
     """Save a tiny network with this processor, and return the network."""

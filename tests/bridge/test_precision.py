@@ -7,6 +7,8 @@ import pytest
 
 SCRIPT = """
 import torch, torch_bridge as tb
+
+pytestmark = pytest.mark.float32
 b = torch.backends
 
 def state():

@@ -14,6 +14,8 @@ import torch_bridge as tb
 from tests.helpers import assert_close, channels_last, jax_pass, relative_error, torch_pass
 from torch_bridge.reference import Normalized
 
+pytestmark = pytest.mark.float32
+
 
 @pytest.fixture(
     scope="module",

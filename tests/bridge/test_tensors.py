@@ -9,6 +9,8 @@ from torchvision.transforms import Normalize, ToTensor
 import torch_bridge as tb
 from tests.helpers import assert_close, channels_first
 
+pytestmark = pytest.mark.float32
+
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 NORMALIZATIONS = [
     IMAGENET,

@@ -10,6 +10,8 @@ from tests.helpers import assert_close, channels_first, torch_pass
 from torch_bridge import torch_module
 from torch_bridge.reference import Normalized
 
+pytestmark = pytest.mark.float32
+
 
 @pytest.fixture
 def twins(model, module):

@@ -18,6 +18,8 @@ from torch_bridge.inpainters.deepfill import DeepFill
 from torch_bridge.inpainters.files import read_network
 from torch_bridge.inpainters.lama import LaMa
 
+pytestmark = pytest.mark.float32
+
 
 def test_the_default_fill_is_closer_to_the_truth_than_teleas():
     images = np.rint(sample_images((63, 81, 3), 16) * 255).astype(np.uint8)

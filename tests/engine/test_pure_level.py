@@ -9,6 +9,8 @@ from jaxperturb.checks import typed_key
 from jaxperturb.ops.noise import sample_keys
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.float32
+
 SHAPE = (4, 4, 1)
 
 

@@ -10,6 +10,8 @@ from tests.helpers import assert_close, channels_first
 from torch_bridge.validation.extremal import replay_extremal
 from torch_bridge.validation.parity import pixel_module
 
+pytestmark = pytest.mark.float32
+
 SMALL = {"spacing": 3, "mask_sigma": 5.0, "blur_sigma": 3.0}
 _area_error = jax.jit(area_error)
 

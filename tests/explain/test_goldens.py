@@ -12,6 +12,8 @@ import torch_bridge as tb
 from tests.helpers import channels_first, tiny_module
 from torch_bridge import reference
 
+pytestmark = pytest.mark.float32
+
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PIXEL_MASK_RUNS = {
     "zeros": (8, 1.0, {"maximize_label": True, "l1": 0.05, "tv": 0.5}),

@@ -9,6 +9,8 @@ from tests.helpers import assert_close
 from torch_bridge.reference import Normalized
 from torch_bridge.validation.explanations import replay_mask_method
 
+pytestmark = pytest.mark.float32
+
 METHODS = [jp.PixelMask(tv=0.5, jitter=2), jp.MeaningfulPerturbation(mask_size=5, noise_std=0.2)]
 DRIVERS = [jp.pixel_mask, jp.meaningful_perturbation]
 

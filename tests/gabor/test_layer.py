@@ -13,6 +13,8 @@ from jaxperturb.ops.windows import Window
 from tests.helpers import assert_close, channels_first, channels_last, random_array
 from torch_bridge import reference
 
+pytestmark = pytest.mark.float32
+
 NAMES = {
     "lambdas": "Lambdas",
     "psis": "psis",

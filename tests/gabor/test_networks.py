@@ -13,6 +13,8 @@ from jaxperturb.runtime.compilation import compile_for
 from tests.helpers import assert_close, channels_first, random_array, recorded_network
 from torch_bridge.loading.gabor_checkpoints import to_module
 
+pytestmark = pytest.mark.float32
+
 RECORDED = {
     "lenet": (2, 1),
     "madry": (2, 1),

@@ -17,6 +17,8 @@ from jaxperturb.ops.windows import Window
 from jaxperturb.runtime.compilation import compile_for
 from tests.helpers import assert_close, assert_converts, channels_first, channels_last, random_array
 
+pytestmark = pytest.mark.cpu
+
 
 def torch_conv(x, weight, window, groups=1):
     """Return the output, a random output gradient, and the input and weight gradients for it."""

@@ -13,6 +13,8 @@ from jaxperturb.ops import filters, noise
 from jaxperturb.ops.nonsmooth import absolute, absolute_power, clamp
 from tests.helpers import assert_close, random_array
 
+pytestmark = pytest.mark.float32
+
 sides = st.tuples(st.integers(1, 30), st.integers(1, 30))
 
 

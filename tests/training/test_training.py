@@ -14,6 +14,8 @@ from jaxperturb.training.step import augment
 from tests.helpers import assert_close, channels_first
 from torch_bridge.loading.gabor_checkpoints import to_module
 
+pytestmark = pytest.mark.float32
+
 
 def _data(network, count):
     random = np.random.default_rng(0)

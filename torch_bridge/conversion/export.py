@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from torch_bridge.conversion.constant_reads import RecordedReads, ReplayReads
 from torch_bridge.conversion.custom_gradients import DetachUnderNoGrad, tracing_backward
-from torch_bridge.conversion.lowering.program import data_inputs, is_structural
+from torch_bridge.conversion.lowering.program import data_inputs, is_random, is_structural
 from torch_bridge.conversion.lowering.registry import find_lowering
 from torch_bridge.conversion.modules import ScoresModule, evaluating, example_input, pick_scores
 from torch_bridge.conversion.precision import consistent_cudnn_flags
@@ -111,7 +111,9 @@ def _nodes_that_depend_on_image(program: ExportedProgram) -> set[fx.Node]:
     images = {n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs}
     from_image = set(images)
     for node in program.graph.nodes:
-        if node.op == "call_function" and from_image.intersection(data_inputs(node)):
+        if node.op != "call_function":
+            continue
+        if is_random(node) or from_image.intersection(data_inputs(node)):  # noise is each image's
             from_image.add(node)
     return from_image - images
 

@@ -69,12 +69,14 @@ class _Recording:
         input_gradient: That of a fixed random combination of the scores, or None if there is none.
         outputs: A summary of the output of each submodule call.
         gradients: A summary of the gradient at each of those outputs.
+        draws_noise: Whether the pass drew from PyTorch's generator.
     """
 
     scores: np.ndarray = field(init=False)
     input_gradient: np.ndarray | None = None
     outputs: dict[CallId, _Summary] = field(default_factory=dict)
     gradients: dict[CallId, _Summary] = field(default_factory=dict)
+    draws_noise: bool = False
 
     def record(self, calls: Sequence[CallId], output: object) -> None:
         """Record `output`, and later its gradient, as the latest result of each of `calls`."""
@@ -94,10 +96,20 @@ class _Recording:
             if output.requires_grad:
                 output.register_hook(record_gradient)
 
-    def run(self, function: Callable[[Tensor], Tensor], image: Tensor) -> None:
-        """Fill in the scores and the input gradient of `function` on a batch of one image."""
+    def run(self, function: Callable[[Tensor], Tensor], image: Tensor, seed: int) -> None:
+        """Fill in the scores and the input gradient of `function` on a batch of one image.
+
+        With the same `seed`, a module and its trace draw the same noise from PyTorch.
+        """
         x = image.clone().requires_grad_()
-        scores = function(x.clone())  # The module may change its input in place.
+        with torch.random.fork_rng([image.device] if image.is_cuda else []):
+            generators = [torch.default_generator]
+            if image.is_cuda:
+                generators.append(torch.cuda.default_generators[image.device.index])
+            states = [generator.manual_seed(seed).get_state() for generator in generators]
+            scores = function(x.clone())  # The module may change its input in place.
+            pairs = zip(generators, states, strict=True)
+            self.draws_noise = any(not torch.equal(g.get_state(), state) for g, state in pairs)
         self.scores = _to_numpy(scores)
         weights = np.random.default_rng(0).standard_normal(scores.shape)
         try:
@@ -125,8 +137,8 @@ def _last_right_gradient(expected: _Recording, traced: _Recording) -> CallId | N
 
 
 def _random_state() -> str:
-    """The state of Python's, NumPy's and PyTorch's global generators, in a comparable form."""
-    return str((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()))
+    """The state of Python's and NumPy's global generators, in a comparable form."""
+    return str((random.getstate(), np.random.get_state()))
 
 
 @contextmanager
@@ -157,7 +169,7 @@ class SelfCheck:
             }
             state_before = _random_state()
             self._recordings = [self._run_module(0), self._run_module(1)]
-            if _random_state() != state_before:
+            if _random_state() != state_before or self._recordings[0].draws_noise:
                 self._recordings += [self._run_module(run) for run in range(2, _RANDOM_RUNS)]
 
     def _run_module(self, run: int) -> _Recording:
@@ -181,33 +193,33 @@ class SelfCheck:
             for name, submodule in self._scores.module.named_modules():
                 if not isinstance(submodule, torch.jit.ScriptModule):  # These take no hooks.
                     hooks.enter_context(submodule.register_forward_hook(partial(record, name)))
-            recording.run(forward, self._images[run % 2, None])
+            recording.run(forward, self._images[run % 2, None], run)
         return recording
 
     def verify(self, program: ExportedProgram) -> None:
         """Raise a `ConversionError` that names the submodule, if the trace is not the module."""
-        traced = [_Recording(), _Recording()]
+        traced = [_Recording() for _ in self._recordings]
         with _with_exact_gradients():
-            for recording, image in zip(traced, self._images, strict=True):
-                recording.run(ProgramInterpreter(program, recording.record), image[None])
+            for run, recording in enumerate(traced):
+                interpreter = ProgramInterpreter(program, recording.record)
+                recording.run(interpreter, self._images[run % 2, None], run)
         self._verify_scores(traced)
         self._verify_gradients(traced)
 
     def _verify_scores(self, traced: Sequence[_Recording]) -> None:
-        for run, expected in enumerate(self._recordings):
-            actual = traced[run % 2]
+        for expected, actual in zip(self._recordings, traced, strict=True):
             agree = largest_error(actual.scores, expected.scores) <= self._tolerance
             if not agree:
                 raise ConversionError(
                     "The module's scores are not those of its trace. They first differ in "
                     f"{self._describe(_first_wrong_output(expected, actual))}. Does it draw "
-                    "from `random` or NumPy in eval mode, change from call to call, or compute "
-                    "outside PyTorch? A trace would freeze that."
+                    "from `random` or NumPy in eval mode, branch on a draw, change from call to "
+                    "call, or compute outside PyTorch? A trace would freeze that."
                 )
 
     def _verify_gradients(self, traced: Sequence[_Recording]) -> None:
         errors = []
-        for expected, actual in zip(self._recordings, traced, strict=False):
+        for expected, actual in zip(self._recordings, traced, strict=True):
             if expected.input_gradient is None:
                 continue
             gradient = actual.input_gradient

@@ -25,6 +25,7 @@ from torch_bridge.report import (
     table,
     typical_error,
 )
+from torch_bridge.validation.noisy import distribution_checks
 from torch_bridge.validation.passes import Pass, jax_pass, torch_pass
 
 # For logits and layer outputs, as a fraction of their largest entry.
@@ -254,7 +255,8 @@ def compare(
     2.5%. The images get noise of one 8-bit level first, so that no two pixels tie.
 
     All that is in full float32. If the model's searches round, as on a GPU, the program that they
-    run is checked too, more loosely.
+    run is checked too, more loosely. Of a module that draws noise, only the mean and the spread of
+    its logits are compared, over 256 draws.
 
     Args:
         module: The module that was given to `convert`. It gets the images after `model`'s
@@ -279,6 +281,10 @@ def compare(
     first_image = pixels[:1]
     torch_model = pixel_module(module, model, output)
     is_converted = isinstance(model.function, Graph)
+    if is_converted and model.stochastic:
+        with exact(module):
+            checks = distribution_checks(torch_model, model, pixels[0])
+        return Parity(tuple(checks), (), None, np.inf, False)
     layers = model.layers() if is_converted else ()
     rounds = model.search_precision != "float32"
     search_form = model.for_search(long_job=True) if rounds else None

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 # The name under which nodes read the batch of images.
 INPUT = "<input>"
+# That under which the nodes that draw noise read a random key for each image.
+KEYS = "<keys>"
 # The hashable value of an operator's keyword argument. Its type depends on the operator.
 Setting: TypeAlias = Any
 

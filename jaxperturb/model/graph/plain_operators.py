@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxperturb.ops import gabor, pool
+from jaxperturb.ops import gabor, noise, pool
 from jaxperturb.ops.conv import conv, conv_transpose
 from jaxperturb.ops.nonsmooth import absolute, clamp
 from jaxperturb.ops.windows import Pair, Window, gather_taps, scatter_taps
@@ -129,6 +129,12 @@ def _resample(x: Array, matrix: Array, *, axis: int) -> Array:
     return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 0), precision="highest"), -1, axis)
 
 
+def _noise(keys: Array, *, distribution: str, to: tuple[int, ...], number: int) -> Array:
+    """Draw "normal" or "uniform" noise for each image. `number` tells a graph's draws apart."""
+    draw = {"normal": noise.normal, "uniform": noise.uniform}[distribution]
+    return jax.vmap(lambda key: draw(jax.random.fold_in(key, number), to))(keys)
+
+
 PLAIN: dict[str, Operator] = {
     # Layers
     "conv": _conv,
@@ -143,6 +149,7 @@ PLAIN: dict[str, Operator] = {
     "max_pool": pool.max_pool,
     "sum_pool": pool.sum_pool,
     "resample": _resample,
+    "noise": _noise,
     # Activations
     "relu": jax.nn.relu,
     "hardtanh": _hardtanh,

@@ -6,10 +6,12 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple, TypeVar
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxperturb.model.graph.node import INPUT, Node
+from jaxperturb.model.graph.node import INPUT, KEYS, Node
 from jaxperturb.model.graph.operators import perturbed, run_nodes
+from jaxperturb.ops.noise import sample_keys
 
 Weight = TypeVar("Weight")
 
@@ -88,6 +90,11 @@ class Graph:
         """The shape of the input and of each node, by name, without the batch axis."""
         return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
 
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether a node draws noise."""
+        return any(KEYS in node.inputs for node in self.nodes)
+
     def activation_count(self, weights: Mapping[str, Array]) -> int:
         """Count the values in one image's activations, with a Gabor layer's filter responses."""
         count = sum(prod(shape) for shape in self.shapes.values())
@@ -116,20 +123,27 @@ class Graph:
             )
         return tuple(steps)
 
-    def __call__(self, weights: Mapping[str, Array], x: Array) -> Array:
+    def __call__(self, weights: Mapping[str, Array], x: Array, key: Array | None = None) -> Array:
         """Return the logits of a batch of normalised images."""
-        logits, _ = self.probe(weights, x, {})
+        logits, _ = self.probe(weights, x, {}, key)
         return logits
 
     def probe(
-        self, weights: Mapping[str, Array], x: Array, perturbations: Mapping[str, Array | None]
+        self,
+        weights: Mapping[str, Array],
+        x: Array,
+        perturbations: Mapping[str, Array | None],
+        key: Array | None = None,
     ) -> tuple[Array, dict[str, Array]]:
         """Return a batch's logits, and the values of the nodes that `perturbations` names.
 
         A perturbation that is not None is added to its node's value. So the gradient with respect
-        to a perturbation of zeros is the gradient at that node.
+        to a perturbation of zeros is the gradient at that node. A graph that `is_random` needs a
+        `key`: one for the batch, or one for each image.
         """
         values = dict(weights)
+        if key is not None:
+            values[KEYS] = key.ravel() if key.shape else sample_keys(key, jnp.arange(len(x)))
         values |= {name: lax.stop_gradient(values[name]) for name in self.buffers if name in values}
         values[INPUT] = perturbed(x, perturbations.get(INPUT))
         run_nodes(self.nodes, values, perturbations)

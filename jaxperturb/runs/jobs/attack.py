@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from jaxperturb.attack.judge import attack_tasks
 from jaxperturb.attack.norms import LEVELS
 from jaxperturb.attack.result import Attack, succeeds
-from jaxperturb.checks import as_floats, check_number
+from jaxperturb.checks import as_floats, check_key, check_number
 from jaxperturb.engine.declaration import Declaration, declaration_of
 from jaxperturb.engine.settings import Settings
 from jaxperturb.io.images import fits_png
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import ADVERSARIAL
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.inputs import pixels_for
 from jaxperturb.runs.job import (
     QUEUED_WAVES,
     Job,
@@ -28,6 +30,8 @@ from jaxperturb.runs.job import (
     ids_of,
     target_text,
 )
+from jaxperturb.runs.jobs.format_1_changes import attack_changed
+from jaxperturb.runs.jobs.judges import Judges
 from jaxperturb.runs.method_record import method_record
 from jaxperturb.runtime.chunks import part_of, take_rows
 from jaxperturb.types import Labels, Progress
@@ -54,7 +58,7 @@ class AttackJob(Job):
     """
 
     waves = QUEUED_WAVES
-    columns = (
+    columns: Sequence[str] = (
         "prediction",
         "prediction_name",
         "probability",
@@ -85,8 +89,12 @@ class AttackJob(Job):
         target: Labels | None = None,
         random_target: bool = False,
         floats: bool = False,
+        judges: Mapping[str, Classifier] | None = None,
     ) -> None:
         super().__init__(model)
+        self.judges = Judges(model, judges or {})
+        rates = ["success_rate"] if model.stochastic else []
+        self.columns = (*self.columns, *rates, *self.judges.columns)
         self.method = declaration_of(method)
         self.scores = {
             "adversarial_probability": "How sure the model is of what it says after the attack.",
@@ -106,6 +114,7 @@ class AttackJob(Job):
             "floats": floats,
             "seed": seed,
             **method_record(self.method, options),
+            **self.judges.settings(),
         }
         self.options = options | {"key": seed}
         if "targeted" in self.method.settings or (targeted and not self.method.always_targeted):
@@ -138,6 +147,9 @@ class AttackJob(Job):
         title = f"Attack by {self.method.name}, {aim}"
         return f"{title}, with {' and '.join(limits)}." if limits else f"{title}."
 
+    def changed_since_format_1(self) -> str | None:
+        return attack_changed(self.model)
+
     def completed(self, row: Row) -> Row:
         if row["target"] is None:
             return {"already": row["prediction"] != row["label"], **row}
@@ -167,9 +179,12 @@ class AttackJob(Job):
             return self.check_labels("`target`", self.settings["target"], len(images))
         if self.settings["targeted"]:
             return self._random_targets(images, ids, labels)
-        if labels is not None or self.method.is_built_in:
+        if labels is not None or (self.method.is_built_in and not self.model.stochastic):
             return labels  # without any, it takes the predictions from a pass that it makes anyway
-        return self.head.predict(np.asarray(self.model(images, key=self.settings["seed"], ids=ids)))
+        key = check_key(self.settings["seed"])
+        return np.asarray(
+            attack_tasks(self.model, pixels_for(self.model, images), None, key, ids).target
+        )
 
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
@@ -193,14 +208,21 @@ class AttackJob(Job):
         failed = [row not in rounded or not rounded[row].success for row in range(len(images))]
         exact = attack(np.array(failed), progress=part_of(None if rounded else progress, 0, 1, 1))
 
+        def needs_floats(row: int) -> bool:
+            return row not in rounded or (row in exact and bool(exact[row].success))
+
+        results = [(exact if needs_floats(row) else rounded)[row] for row in range(len(images))]
+        if goals is None:
+            aims = self.head.predict(np.stack([result.input_logits for result in results]))
+        else:
+            aims = goals
+        examples, targeted = [result.adversarial for result in results], self.settings["targeted"]
+        verdicts = self.judges(images, examples, aims, targeted, key=self.settings["seed"], ids=ids)
+
         def outcome(row: int) -> Outcome:
-            as_floats = row not in rounded or (row in exact and bool(exact[row].success))
-            result = exact[row] if as_floats else rounded[row]
-            goal = (
-                self.head.predict(np.asarray(result.input_logits)) if goals is None else goals[row]
-            )
-            saved = f"{ADVERSARIAL}/{inputs[row].name}.{'npy' if as_floats else 'png'}"
-            return self._outcome(result, take_rows(labels, row), goal, saved)
+            saved = f"{ADVERSARIAL}/{inputs[row].name}.{'npy' if needs_floats(row) else 'png'}"
+            own = self._outcome(results[row], take_rows(labels, row), aims[row], saved)
+            return own._replace(row={**own.row, **self.judges.cells(verdicts, row)})
 
         return outcome
 
@@ -225,6 +247,8 @@ class AttackJob(Job):
             "zero_gradient": result.zero_gradient,
             "saved": saved,
         }
+        if result.success_rate is not None:
+            row["success_rate"] = result.success_rate
 
         def figures() -> Mapping[str, Image.Image]:
             return {"figure": pictures.side_by_side(panels.attack_panels(result))}
@@ -247,8 +271,11 @@ class AttackJob(Job):
         return f"{before} → {after}"
 
     def finish(self, folder: Path, rows: Iterable[Row]) -> Summary:
-        counts, correct = Counter[str](), []
+        counts, correct, distances = Counter[str](), [], []
         for row in rows:
+            counts.update(self.judges.count(row))
+            if not row["already"]:
+                distances.append(row["distance"] if row["success"] else np.inf)
             correct.append(row["correct"])
             counts.update(
                 attacked=int(not row["already"]),
@@ -265,6 +292,9 @@ class AttackJob(Job):
         lines = [f"The attack succeeded on {rate(counts['successes'], counts['attacked'], whole)}."]
         if counts["already"]:
             lines.append(f"{counts['already']:,} other image(s) {state}, and are not counted.")
+        if distances and "eps" not in self.method.settings and "norm" in self.method.settings:
+            norm = NORM_NAMES.get(self.options["norm"], self.options["norm"])
+            lines.append(f"Their median distance in {norm} is {np.median(distances):.4g}.")
         lines += accuracy_lines(correct)
         if counts["saved_as_floats"] and not self.settings["floats"]:
             lines.append(
@@ -276,4 +306,4 @@ class AttackJob(Job):
                 f"Warning: on {counts['bad_gradients']} image(s) it failed with gradients that "
                 "were zero or not finite, which does not show that they are robust."
             )
-        return Summary(lines, counts)
+        return Summary(lines, counts, (), self.judges.table(counts))

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxperturb.attack.curve import Robustness
-from jaxperturb.attack.ensemble import AUTO, AUTO_ATTACKS, check_settings, find_attacks
 from jaxperturb.attack.masking import signs_of_masking
+from jaxperturb.attack.plans import AUTO, AUTOATTACK, as_list, check_settings, find_attacks
 from jaxperturb.attack.robustness import robustness
 from jaxperturb.checks import as_floats
 from jaxperturb.engine.declaration import declaration_of
@@ -27,12 +27,13 @@ from jaxperturb.runs.job import (
     all_settings,
     ids_of,
 )
+from jaxperturb.runs.jobs.format_1_changes import attack_changed
 from jaxperturb.runs.method_record import code_fingerprint, settings_record
 from jaxperturb.types import Progress
 from jaxperturb.viz import pictures
 from jaxperturb.viz.wording import NORM_NAMES, as_typed
 
-_FLAGS = "nonfinite", "zero_gradient", "flipped_by_noise"
+_FLAGS = "nonfinite", "zero_gradient", "flipped_by_noise", "flipped_by_square"
 
 
 class EvaluateJob(Job):
@@ -84,12 +85,20 @@ class EvaluateJob(Job):
         if users_attacks:
             self.settings["method_fingerprint"] = fingerprint(*map(code_fingerprint, users_attacks))
 
+    def changed_since_format_1(self) -> str | None:
+        if AUTO in as_list(self.options["attack"]):
+            return "the default attack has become stronger"
+        return attack_changed(self.model)
+
+    def completed(self, row: Row) -> Row:
+        return {"flipped_by_square": False, **row}
+
     def headline(self) -> str:
         attack, steps = self.options["attack"], self.options["steps"]
-        choices = [attack] if isinstance(attack, str) or callable(attack) else attack
-        names = [c if isinstance(c, str) else declaration_of(c).name for c in choices]
-        auto = f"{AUTO} ({', then '.join(AUTO_ATTACKS)})"
-        attacks = " and ".join(auto if name == AUTO else name for name in names)
+        names = [c if isinstance(c, str) else declaration_of(c).name for c in as_list(attack)]
+        version = "randomised" if self.model.stochastic else "standard"
+        titles = {AUTOATTACK: f"the {version} AutoAttack"}
+        attacks = " and ".join(titles.get(name, name) for name in names)
         if steps is not None:
             attacks += f" of {steps} steps"
         radii, norm = ", ".join(self.radii.values()), NORM_NAMES[self.options["norm"]]
@@ -123,6 +132,7 @@ class EvaluateJob(Job):
             "nonfinite": result.nonfinite.any(),
             "zero_gradient": result.zero_gradient,
             "flipped_by_noise": result.flipped_by_noise,
+            "flipped_by_square": result.flipped_by_square,
             "saved": saved if files else None,
         }
         preview = pictures.attack_preview(as_floats(result.images), result.adversarial)

@@ -25,6 +25,11 @@ def explainer_changed(
     return f"the defaults of {method.name} have changed" if is_default else None
 
 
+def attack_changed(model: Classifier) -> str | None:
+    """Why an attack on this model has other verdicts now, if it has."""
+    return "a stochastic model is now judged on many draws" if model.stochastic else None
+
+
 def defence_changed(model: Classifier, preset: str | None = None) -> str | None:
     """Why the patch defence finds something else now, if it does."""
     height, width, channels = input_shape_of(model)

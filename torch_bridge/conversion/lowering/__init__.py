@@ -16,6 +16,7 @@ from torch_bridge.conversion.lowering import (  # noqa: F401
     indexing,
     layout,
     matmul,
+    noise,
     normalization,
     patches,
     pointwise,

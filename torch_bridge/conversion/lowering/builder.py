@@ -136,7 +136,7 @@ class Builder:
         nodes, weights = prune(self.nodes.values(), self.weights, [name])
         graph = Graph(self._node_shapes[INPUT], nodes, name)
         image = jax.ShapeDtypeStruct((1, *graph.input_shape), "float32")
-        return jax.eval_shape(graph, weights, image).shape[1:]
+        return jax.eval_shape(graph, weights, image, jax.random.key(0)).shape[1:]
 
     def reshape_constant(self, tensor: Operand, shape: Sequence[int]) -> torch.Tensor:
         """Reshape a constant, which keeps its name."""

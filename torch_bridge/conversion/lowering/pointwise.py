@@ -189,7 +189,7 @@ def _index_put(
     return _masked_fill(b, x, indices[0], value)
 
 
-@lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+@lowers("alpha_dropout", "feature_alpha_dropout")
 def _dropout(b: Builder, x: Operand, probability: float, train: bool) -> Operand:
     if train and probability > 0:
         raise NotLowerable("is random even in eval mode")

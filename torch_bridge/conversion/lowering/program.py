@@ -50,6 +50,11 @@ def is_structural(node: fx.Node) -> bool:
     return node.target is operator.getitem or _operator_name(node) in _REGIONS
 
 
+def is_random(node: fx.Node) -> bool:
+    """Whether the node's operator may draw from PyTorch's generator."""
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def _is_complex(x: object) -> bool:
     return isinstance(x, Complex) or (isinstance(x, torch.Tensor) and x.is_complex())
 
@@ -223,13 +228,12 @@ class Lowerer:
             return self._run_region(node, args)
 
         args = _with_template(node, args)
-        is_random = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
-        if not is_random and not depends_on_image:
+        if not is_random(node) and not depends_on_image:
             return function(*args, **kwargs)
         lowering = find_lowering(function)
         if lowering is None:
-            if is_random:
-                raise NotLowerable("is random even in eval mode")
+            if is_random(node):
+                raise NotLowerable("is random even in eval mode, in a way that has no lowering")
             raise NotLowerable("has no lowering to JAX; `torch_bridge.register_lowering` adds one")
         if lowering not in COMPLEX_LOWERINGS and any(map(_is_complex, inputs)):
             raise NotLowerable("takes complex numbers; work on `view_as_real` of them")
