@@ -1,4 +1,4 @@
-"""Attacks beside Foolbox, torchattacks and AutoAttack. The labels are the clean predictions.
+"""Attacks beside Foolbox and torchattacks. The labels are the clean predictions.
 
 The peers take steps of 2.5·eps/steps. Every result is judged by the PyTorch module.
 """
@@ -63,16 +63,6 @@ class _Problem:
 
         attacks = [PGD(self.module, eps, self.step_size(eps), self.steps) for eps in self.eps]
         return lambda: [attack(self.pixels, self.labels) for attack in attacks]
-
-    def autoattack(self) -> Call:
-        from pyautoattack import AutoAttack
-
-        def run(eps: float) -> Tensor:
-            attack = AutoAttack(self.module, eps=eps, seed=0, device=self.workload.device)
-            attack.attacks_to_run = ["apgd-ce", "apgd-t"]
-            return attack.run_standard_evaluation(self.pixels, self.labels)[0]
-
-        return lambda: [run(eps) for eps in self.eps]
 
     def robust_accuracies(self, output: Output) -> list[float]:
         """Return the fraction of images that is still right at each eps, and check distances."""
@@ -211,18 +201,18 @@ def fool(workload: Workload) -> Case:
     return Case(f"{len(pixels)} images × {problem.steps} steps", len(pixels), contenders, check)
 
 
-def curve(workload: Workload, *, attack: str) -> Case:
-    """Robust accuracy at several radii, by the `attack` "pgd" or "auto"."""
+def curve(workload: Workload) -> Case:
+    """Robust accuracy under PGD at several radii."""
     problem = _Problem(workload, 1000, [0.05, 0.1, 0.2, 0.3])
 
     def ours() -> jp.Robustness:
         return jp.robustness(
-            workload.model, problem.images, problem.classes, eps=problem.eps, attack=attack
+            workload.model, problem.images, problem.classes, eps=problem.eps, attack="pgd"
         )
 
-    contenders = {OURS: after_conversion(workload, ours)}
-    if attack == "pgd":
-        contenders |= {"foolbox": problem.foolbox, "torchattacks": problem.torchattacks}
-    else:
-        contenders["autoattack"] = problem.autoattack
-    return problem.case(f"a curve by {attack}", contenders, at_least_as_strong=True)
+    contenders = {
+        OURS: after_conversion(workload, ours),
+        "foolbox": problem.foolbox,
+        "torchattacks": problem.torchattacks,
+    }
+    return problem.case("a curve by pgd", contenders, at_least_as_strong=True)

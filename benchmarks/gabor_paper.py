@@ -19,6 +19,7 @@ from jaxperturb.training.data import CONVENTIONS, default_holdout, load_data
 from jaxperturb.training.evaluation import PROTOCOLS, score
 from jaxperturb.training.settings import DataSettings
 
+ATTACKS = {**PROTOCOLS, "apgd": {"attack": ["apgd-ce", "apgd-t"]}}
 # The weights of the regulariser that are tried.
 BETAS = (1e-3, 3e-3, 1e-2)
 # Clean accuracy, and accuracy at each eps, from the authors' plotting script.
@@ -108,7 +109,7 @@ class Study:
         if not path.exists():
             model = self.model(variant, seed)
             images, labels, _ = self.test.take(slice(self.options.images))
-            curve = jp.robustness(model, images, labels, eps=self.eps, **PROTOCOLS[protocol])
+            curve = jp.robustness(model, images, labels, eps=self.eps, **ATTACKS[protocol])
             _, clean_accuracy = score(model, self.test)
             with replacing(path) as temporary:
                 temporary.write_text(json.dumps([clean_accuracy, *100 * curve.accuracy]))
@@ -146,7 +147,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--epochs", type=int, default=18)
     add("--seeds", type=int, default=3)
     add("--images", type=int, default=1000, help="how many test images to attack")
-    add("--attacks", nargs="+", choices=PROTOCOLS, default=["paper", "auto"])
+    add("--attacks", nargs="+", choices=ATTACKS, default=["paper", "apgd"])
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     is_file = options.data is not None and Path(options.data).is_file()

@@ -91,14 +91,15 @@ def lower_for(
 
 
 def compile_for(
-    function: Jitted, *args: PyTree, quick: bool = False, limit: float = inf, **static: Hashable
+    function: Jitted, *args: PyTree, quick: bool = False, capacity: Capacity | None = None, **static: Hashable
 ) -> Program:
-    """Compile a jitted function for these arguments. Raise if it needs over `limit` bytes.
+    """Compile a jitted function for these arguments. Raise if it needs too much memory.
 
     JAX caches the result. Its context managers (precision, default device) hold only in the thread
     that entered them. So programs are compiled in the caller's thread, and others only call them.
     """
-    device = device_of(args)
+    device = capacity.device if capacity else device_of(args)
+    limit = capacity.program_bytes if capacity else inf
     lowered = lower_for(device, function, *args, **static)
     # XLA takes numbers as options too, which JAX's annotation leaves out.
     compiled = lowered.compile(compiler_options(device, quick=quick))  # type: ignore[arg-type]
@@ -157,8 +158,7 @@ class Programs:
         leaves, structure = jax.tree.flatten(args)
         signature = function, structure, *map(np.shape, leaves), *static.items()
         if signature not in self._compiled:
-            limit = self.capacity.program_bytes
-            program = compile_for(function, *args, quick=False, limit=limit, **static)
+            program = compile_for(function, *args, quick=False, capacity=self.capacity, **static)
             self._compiled[signature] = program
         return self._compiled[signature]
 
