@@ -31,7 +31,7 @@ test-slow: install
 
 # Gives the CPU a card's schedule, kernels and TF32. `make test-as-gpu AS_GPU=tests` runs all of it.
 AS_GPU ?= tests/gpu tests/engine tests/attack tests/explain/test_goldens.py tests/test_bfloat16.py \
-	tests/bridge/test_lowerings.py tests/runs/test_runs.py
+	tests/test_x64.py
 test-as-gpu: install
 	$(BIN)/pytest -q --numprocesses 2 --as-gpu -m "not slow and not docs" $(AS_GPU)
 

@@ -10,6 +10,8 @@ import torch
 import jaxperturb as jp
 from jaxperturb.model.classes import check_classes, find_class
 from tests.helpers import assert_close, channels_first, channels_last, random_array
+
+pytestmark = pytest.mark.float32
 from torch_bridge.reference import Normalized
 
 
@@ -141,8 +143,6 @@ def test_a_saved_model_runs_without_torch_or_global_changes(model, model_file):
 import os, sys, jax, numpy as np
 before = dict(os.environ), dict(jax.config.values)
 import jaxperturb as jp
-
-pytestmark = pytest.mark.float32
 model = jp.load_model({str(model_file)!r})
 print(model(np.ones((1, 20, 24, 3)))[0, 0])
 assert "torch" not in sys.modules

@@ -48,6 +48,7 @@ def test_the_tightest_limit_applies(tmp_path, monkeypatch, membership, files, sl
     assert (limits.memory_limit.__wrapped__(), limits.core_limit.__wrapped__()) == expected
 
 
+@pytest.mark.slow
 def test_a_deleted_models_weights_and_programs_are_freed(images):
     def live_after(width):
         layers = nn.Conv2d(3, width, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 3)

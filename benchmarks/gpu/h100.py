@@ -112,7 +112,11 @@ def compiling() -> Iterator[list[Compiled]]:
     known: dict[Hashable, Compiled] = {}
 
     def compile_only(
-        function: Jitted, *args: PyTree, quick: bool = False, capacity: object = None, **static: Hashable
+        function: Jitted,
+        *args: PyTree,
+        quick: bool = False,
+        capacity: object = None,
+        **static: Hashable,
     ) -> Program:
         leaves, structure = jax.tree.flatten(args)
         signature = function, structure, *map(np.shape, leaves), *static.items()

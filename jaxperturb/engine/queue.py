@@ -16,7 +16,7 @@ from jaxperturb.engine import search_programs
 from jaxperturb.engine.fixed_steps import CALL_SECONDS
 from jaxperturb.engine.pools import EMPTY, Pools, PoolShape
 from jaxperturb.engine.search_programs import Limits
-from jaxperturb.engine.settings import MAX_SAMPLES
+from jaxperturb.engine.settings import MAX_SAMPLES, MAX_STEPS
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.windows import ceil_div
@@ -129,7 +129,7 @@ class Queue:
         while pools.has_waiting or pools.count:
             pools.refill()
             slots = self._slots_for(pools.count, expected_steps)
-            turns = max(1, int(CALL_SECONDS / self._seconds(1, slots)))
+            turns = int(np.clip(CALL_SECONDS / self._seconds(1, slots), 1, MAX_STEPS))
             if pools.has_waiting:
                 limits = Limits(steps, turns, least_active=slots)
             else:

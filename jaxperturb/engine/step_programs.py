@@ -63,7 +63,7 @@ def finish(method: Method, states: State) -> PyTree:
 
 def _zero_measurement(method: Method, states: State) -> Measurement:
     _, terms = jax.eval_shape(jax.vmap(method.sample_loss), states.task.logits, states.task)
-    zeros = jnp.zeros(len(states.task.target))
+    zeros = jnp.zeros(len(states.task.target), jnp.float32)
     return jax.tree.map(jnp.zeros_like, states.params), dict.fromkeys([*terms, "loss"], zeros)
 
 

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.graph import Graph, Layer, Node
+from jaxperturb.model.graph.bfloat16 import BFLOAT16
 from jaxperturb.model.graph.operators import FROZEN, find_operator
 from jaxperturb.model.graph.structure import prune
 from jaxperturb.model.inputs import check_model
@@ -46,7 +47,7 @@ def save_model(model: Classifier, path: PathLike) -> None:
     graph = model.function
     if not isinstance(graph, Graph):
         raise TypeError("Only a converted model is data. Save a JAX function's weights yourself.")
-    if any(node.op in FROZEN for node in graph.nodes):
+    if any(node.op in FROZEN or node.op.startswith(BFLOAT16) for node in graph.nodes):
         raise ValueError("Save the model itself, not its frozen form, which is tied to a device.")
     description = {
         "format": MODEL_FORMAT,

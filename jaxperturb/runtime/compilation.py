@@ -91,7 +91,11 @@ def lower_for(
 
 
 def compile_for(
-    function: Jitted, *args: PyTree, quick: bool = False, capacity: Capacity | None = None, **static: Hashable
+    function: Jitted,
+    *args: PyTree,
+    quick: bool = False,
+    capacity: Capacity | None = None,
+    **static: Hashable,
 ) -> Program:
     """Compile a jitted function for these arguments. Raise if it needs too much memory.
 

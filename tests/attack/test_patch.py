@@ -60,6 +60,7 @@ def test_random_places_reach_every_edge_and_stay_inside(moves):
     assert min(edge.max() for edge in (most[0], most[-1], most[:, 0], most[:, -1])) > 0.5
 
 
+@pytest.mark.float32
 def test_training_follows_the_reference(model, module, images):
     pixels = pixel_module(module, model)
     ours, theirs = replay_patch(model, pixels, images, steps=6, smoothness=0.5)

@@ -45,7 +45,7 @@ def test_apgd_takes_autoattacks_path(norm, eps, dlr, model, module, images):
         start = method.init(model, image, label, eps=eps)
         end, _ = jax.lax.scan(lambda state, _: method.step(model, state), start, length=31)
         memory = end.optimizer_state[1]
-        return start.params, memory.peak, memory.step_size, start.task.data["dlr_target"]
+        return start.params, memory.peak, memory.step_size, start.task.data["aim"]
 
     start, peak, step_size, rival = jax.device_get(run(images, labels))
     kind = APGDAttack_targeted if dlr else APGDAttack

@@ -87,6 +87,7 @@ def test_bad_arguments_are_named(settings, message):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_it_is_as_strong_as_foolbox_and_autoattack_were(shared, mnist):
     recorded = np.load(shared / "golden/gabor_lenet_mnist.npz")
     model = tb.load(shared / "golden/gabor_lenet_mnist.pth.tar")
@@ -123,6 +124,7 @@ def test_on_a_curve_the_default_pays_for_one_failure():
 
 
 @pytest.mark.parametrize("attack", ["auto", "autoattack"])
+@pytest.mark.slow
 def test_a_search_without_gradients_finds_what_rounding_hides(attack):
     model = _behind(lambda x: jnp.round(x * 1024) / 1024)
     gap = np.abs(np.diff(model(IMAGES), axis=1)[:, 0]) / np.abs(np.diff(WEIGHTS, axis=1)).sum()

@@ -39,6 +39,7 @@ def test_compare_notices_noise_of_another_strength():
     assert not tb.compare(Probe(lambda x: x + 0.6 * torch.randn_like(x)), model, IMAGES)
 
 
+@pytest.mark.slow
 def test_noise_belongs_to_the_image_and_survives_saving_and_every_kind_of_method(tmp_path):
     layers = nn.Conv2d(2, 4, 1), nn.ReLU(), Probe(functional.dropout), nn.Linear(48, 3)
     state = torch.get_rng_state()

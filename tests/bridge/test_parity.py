@@ -83,6 +83,7 @@ def test_a_fault_in_only_a_gradient_is_located(network, restored_tables, op, lay
     assert parity.first_departure == layer
 
 
+@pytest.mark.cpu
 def test_a_fault_in_only_the_frozen_form_is_located(network, restored_tables, monkeypatch):
     monkeypatch.setattr(
         kernels.Depthwise, "prepare", lambda self, w: w[::-1].reshape(-1, 1, 1, 1, 8)
@@ -168,6 +169,7 @@ class Misreported(nn.Module):
 
 
 @pytest.mark.parametrize("dataset", ["cifar", "photographs"])
+@pytest.mark.slow
 def test_a_gradient_that_is_5_percent_off_fails_on_real_images(shared, photographs, dataset):
     source = tb.load_source("torchvision:vgg11", pretrained=False, input_shape=(32, 32), classes=4)
     source.module.avgpool, source.module.classifier = nn.Identity(), nn.Linear(512, 4)

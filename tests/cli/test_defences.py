@@ -31,7 +31,9 @@ def test_an_attack_through_defences_is_tried_on_each_judge(cli, grey, table):
     models, images, labels = grey
     Path("my_defence.py").write_text("def dim(x, by=1.0):\n    return 0.5 + (x - 0.5) / by\n")
     command = "attack data.npz --model mine.safetensors --eps 0.1 --steps 3 --out run --momentum 1"
-    options = "--defence noise,sigma=0.01 --defence my_defence.py:dim,by=2 --judge other.safetensors"
+    options = (
+        "--defence noise,sigma=0.01 --defence my_defence.py:dim,by=2 --judge other.safetensors"
+    )
     output = cli(*command.split(), *options.split())
     rows = table("run/results.csv")
     assert [row["success_rate"] for row in rows] == ["1.0"] * 6
@@ -57,7 +59,9 @@ def test_patch_removal_is_a_defence_too(model):
 
 def test_the_least_distance_is_the_linear_models_own(cli, grey):
     models, images, _ = grey
-    output = cli("attack", "data.npz", "--model", "mine.safetensors", "--method", "min-norm", "--norm", "l2")
+    output = cli(
+        "attack", "data.npz", "--model", "mine.safetensors", "--method", "min-norm", "--norm", "l2"
+    )
     (weights,) = models["mine"].weights.values()
     exact = np.median(np.abs(models["mine"](images)[:, 1])) / np.linalg.norm(weights)
     assert exact <= float(output.split("distance in L2 is ")[1].split()[0][:-1]) < 1.05 * exact

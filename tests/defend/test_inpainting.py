@@ -41,6 +41,7 @@ def test_the_default_fill_keeps_a_flat_colour_and_fills_a_whole_image_grey():
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("deepfill", "netG."), ("big-lama", "generator.")])
+@pytest.mark.slow
 def test_a_recorded_network_is_reproduced(shared, tmp_path, name, prefix):
     arrays, state = recorded_network(shared, name)
     torch.save({prefix + k: torch.tensor(v) for k, v in state.items()}, tmp_path / "weights.pt")

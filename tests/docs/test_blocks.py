@@ -20,6 +20,8 @@ RUN = {"python", "sh"}
 NOT_CODE = {"text", "json", "csv"}
 # A block fenced as `sh not-run` is allowed only if each of its commands has a reason here.
 NOT_RUN = {
+    "make gpu-compile": "It takes ten minutes. CI runs a part of it.",
+    "make gpu-report": "It is for a card, and runs tests itself.",
     "make demo": "It installs the environment. `make test-wheel` runs the demo.",
     "make test": "CI runs it itself.",
     "source .venv/bin/activate": "These tests put their own environment on the PATH instead.",

@@ -32,6 +32,7 @@ def test_resnet50_equals_pytorch_grad_cam():
         assert_close(jp.grad_cam(model, pixels, targets, layer=layer).saliency, expected, tolerance)
 
 
+@pytest.mark.slow
 def test_hugging_face_vit_converts_and_equals_pytorch_grad_cam():
     from transformers import AutoImageProcessor
 
@@ -72,6 +73,7 @@ def test_any_layer_and_target_equals_the_reference(model, module, images, layer)
     assert_close(jp.grad_cam(model, images, targets, layer=layer).saliency, expected, 1e-4)
 
 
+@pytest.mark.float32
 def test_named_layers_equal_torchs_even_before_an_in_place_relu(images):
     relu = nn.ReLU(inplace=True)
     module = nn.Sequential(
@@ -85,6 +87,7 @@ def test_named_layers_equal_torchs_even_before_an_in_place_relu(images):
     assert_close(model.activations(images, "4"), module(x))
 
 
+@pytest.mark.cpu
 def test_layers_that_freezing_would_lose_are_kept_on_request(images):
     module = nn.Sequential(
         nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb.ops.backend import default_device, is_gpu
 
 
 def test_a_saved_model_comes_back_whole(tmp_path):
@@ -45,7 +46,7 @@ def test_files_that_cannot_be_loaded_say_why(model_file, tmp_path):
 
 def test_only_the_plain_form_of_a_converted_model_is_saved(model, tmp_path):
     with pytest.raises(ValueError, match="frozen"):
-        jp.save_model(model.frozen(), tmp_path / "m")
+        jp.save_model(model.frozen(bfloat16=is_gpu(default_device())), tmp_path / "m")
     with pytest.raises(TypeError, match="converted"):
         jp.save_model(jp.Classifier(lambda x: x.mean((1, 2))), tmp_path / "m")
     assert not list(tmp_path.iterdir())

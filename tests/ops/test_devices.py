@@ -20,6 +20,7 @@ def gpu(gigabytes):
 
 
 @pytest.mark.parametrize("gigabytes", [2, 8, 24])
+@pytest.mark.cpu
 def test_a_gpu_chunk_fills_a_fair_part_of_the_card(gigabytes, monkeypatch):
     monkeypatch.setattr(devices, "devices_beside", lambda device: [device])
     footprint = Footprint(100 * MEGABYTE, 150 * MEGABYTE)
