@@ -1,6 +1,6 @@
 """Our attacks beside pyautoattack and Foolbox, for strength and speed, on the same images.
 
-Each contender runs once. Ours are compiled first, on other images of the same count. Every example
+Each contender runs once. Ours are compiled first, in a short run. Every example
 is checked against its radius and judged by the PyTorch module.
 """
 
@@ -109,8 +109,9 @@ def least_distances(case: Subject, norm: AnyNormName) -> Iterator[list[str]]:
 
     title = "LInf" if norm == "linf" else norm.capitalize()
     peers = [f"{title}FMNAttack", *(["DDNAttack"] if norm == "l2" else [])]
-    ours(steps=8)
-    for name, call in {"jaxperturb": ours, **{name: theirs(name) for name in peers}}.items():
+    ours(steps=30)
+    calls = {"jaxperturb": ours, "jaxperturb, 30 steps": partial(ours, steps=30)}
+    for name, call in (calls | {name: theirs(name) for name in peers}).items():
         seconds, adversarial = timed(call)
         median = np.median(_least_distances(case, adversarial, norm)[is_right])
         yield [norm, name, f"{median:.4g}", f"{seconds:.1f}"]

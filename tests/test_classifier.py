@@ -10,9 +10,9 @@ import torch
 import jaxperturb as jp
 from jaxperturb.model.classes import check_classes, find_class
 from tests.helpers import assert_close, channels_first, channels_last, random_array
+from torch_bridge.reference import Normalized
 
 pytestmark = pytest.mark.float32
-from torch_bridge.reference import Normalized
 
 
 def test_any_number_of_images_in_any_accepted_form(model, module):

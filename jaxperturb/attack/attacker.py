@@ -129,10 +129,12 @@ class Attacker:
         rows, work = rows[eps[rows] > 0], len(attempts) * len(self.ids)
         # The few images that come after TF32 do not count toward the progress.
         stages = len(self.queues) - ("tf32" in self.queues)
+        zero_gradient, nonfinite = best.zero_gradient.copy(), best.nonfinite.copy()
         for index, (precision, queue) in enumerate(self.queues.items()):
-            if index:
+            if index:  # what the coarser precision has found is forgotten
                 best.score[rows] = -np.inf
-                best.zero_gradient[rows] = best.nonfinite[rows] = False
+                best.zero_gradient[rows] = zero_gradient[rows]
+                best.nonfinite[rows] = nonfinite[rows]
             part = part_of(progress if index < stages else None, index * work, work, stages * work)
             was_claimed = self._run_on(queue, attempts, eps, rows, best, part, first_number)
             targets, targeted = self.tasks.target[rows], attempts[0].targeted

@@ -26,6 +26,8 @@ _SHRINKING = 1.5
 _LEAST_STEP = 0.1
 # If the best point keeps less of its changed values than this, the step is reset.
 _STEADY_SUPPORT = 0.95
+# A long sum rounds differently in another order, which must not take a point out of the ball.
+_JUST_INSIDE = 1 - 1e-5
 
 
 class Memory(NamedTuple):
@@ -88,7 +90,7 @@ def move(
 
     shrinks = next_radius < radius
     moved = jnp.where(shrinks, peak, x + step_size * direction)
-    moved = _BALL.project(moved, task.image, next_radius)
+    moved = _BALL.project(moved, task.image, _JUST_INSIDE * next_radius)
     fresh = start_memory(moved, task, next_radius)
     kept = Memory(peak, peak_ascent, peak_gain, step_size, support)
     return moved, jax.tree.map(lambda new, old: jnp.where(shrinks, new, old), fresh, kept)
