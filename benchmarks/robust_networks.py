@@ -12,7 +12,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from benchmarks import small_images
 from benchmarks.photographs import halves
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, torch_device
 from torch_bridge.reference import Normalized
 
 NAMES = "trades", "convex", "cifar", "cifar-plain", "resnet18"
@@ -29,7 +29,8 @@ class Subject(NamedTuple):
     eps: float
 
     def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return tb.to_batch(self.images), torch.tensor(self.labels).long()
+        device = torch_device()
+        return tb.to_batch(self.images).to(device), torch.tensor(self.labels).long().to(device)
 
 
 def _trades() -> nn.Module:
@@ -100,4 +101,5 @@ def subject(
         images, labels, eps = test_set.images, test_set.labels, 0.3 if name == "trades" else 0.1
     rows = _spread(len(labels), count, for_tuning=for_tuning)
     pixels = np.asarray(images[rows]) / np.float32(255)
-    return Subject(module, tb.convert(module, pixels.shape[1:]), pixels, labels[rows], eps)
+    model = tb.convert(module, pixels.shape[1:])
+    return Subject(module.to(torch_device()), model, pixels, labels[rows], eps)

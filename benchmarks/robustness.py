@@ -15,12 +15,14 @@ from torch import Tensor
 
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.measure import timed
+from benchmarks.measure import match_frameworks, timed
 from benchmarks.robust_networks import NAMES, Subject, subject
 from benchmarks.tables import print_table
+from benchmarks.workload import torch_device
 from jaxperturb.attack.norms import AnyNormName
 from jaxperturb.cli.options import fractions
 from jaxperturb.types import PyTree
+from torch_bridge.conversion.precision import full_float32
 
 PEER = "pyautoattack"
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
@@ -38,8 +40,11 @@ DEFENCES: dict[str, Callable[[jp.Classifier], jp.Classifier]] = {
 def _least_distances(case: Subject, adversarial: Tensor, norm: AnyNormName) -> np.ndarray:
     """Each example's distance if the module gets it wrong, and otherwise infinity."""
     pixels, labels = case.tensors()
+    adversarial = adversarial.to(pixels.device)
     distances = torch.linalg.vector_norm((adversarial - pixels).flatten(1), ORDERS[norm], 1)
-    return np.where(case.module(adversarial).argmax(1) != labels, distances, np.inf)
+    with full_float32():
+        is_wrong = case.module(adversarial).argmax(1) != labels
+    return torch.where(is_wrong, distances, np.inf).cpu().numpy()
 
 
 def _survivors(
@@ -55,11 +60,13 @@ def _peer_curve(case: Subject, attack: str, norm: AnyNormName, radii: Sequence[f
     from pyautoattack import AutoAttack
 
     adversarial, labels = case.tensors()
+    # Its default batch would leave a card idle.
+    batch = len(labels) if labels.is_cuda else 250
     for eps in sorted(radii):
-        peer = AutoAttack(case.module, norm=norm.capitalize(), eps=eps, seed=0, device="cpu")
+        peer = AutoAttack(case.module, norm=norm.capitalize(), eps=eps, seed=0, device=torch_device())
         if attack in PARTS:
             peer.attacks_to_run = [attack]
-        adversarial = peer.run_standard_evaluation(adversarial, labels, batch_size=250)[0].detach()
+        adversarial = peer.run_standard_evaluation(adversarial, labels, batch_size=batch)[0].detach()
     return adversarial
 
 
@@ -96,8 +103,8 @@ def least_distances(case: Subject, norm: AnyNormName) -> Iterator[list[str]]:
     import foolbox
 
     pixels, labels = case.tensors()
-    is_right = (case.module(pixels).argmax(1) == labels).numpy()
-    wrapped = foolbox.PyTorchModel(case.module, (0, 1), "cpu")
+    is_right = (case.module(pixels).argmax(1) == labels).cpu().numpy()
+    wrapped = foolbox.PyTorchModel(case.module, (0, 1), torch_device())
 
     def ours(steps: int = 100) -> Tensor:
         found = jp.min_norm(case.model, case.images, case.labels, norm=norm, steps=steps)
@@ -110,7 +117,8 @@ def least_distances(case: Subject, norm: AnyNormName) -> Iterator[list[str]]:
     title = "LInf" if norm == "linf" else norm.capitalize()
     peers = [f"{title}FMNAttack", *(["DDNAttack"] if norm == "l2" else [])]
     ours(steps=30)
-    calls = {"jaxperturb": ours, "jaxperturb, 30 steps": partial(ours, steps=30)}
+    calls: dict[str, Callable[[], Tensor]] = {"jaxperturb": ours}
+    calls["jaxperturb, 30 steps"] = partial(ours, steps=30)
     for name, call in (calls | {name: theirs(name) for name in peers}).items():
         seconds, adversarial = timed(call)
         median = np.median(_least_distances(case, adversarial, norm)[is_right])
@@ -136,6 +144,7 @@ def main() -> None:
     add("--attacks", nargs="+", choices=["auto", "autoattack", *PARTS], default=["auto"])
     add("--no-peer", action="store_true")
     options = parser.parse_args()
+    match_frameworks()
     case = subject(options.network, options.data, options.weights, options.count)
     radii = fractions("eps", options.eps) or [case.eps]
     if options.table == "defences":

@@ -20,6 +20,11 @@ from torch_bridge.loading.source import Source
 from torch_bridge.reference import Normalized
 
 
+def torch_device() -> str:
+    """The device for PyTorch, which runs wherever JAX does."""
+    return "cuda" if default_device().platform == "gpu" else "cpu"
+
+
 @dataclass(frozen=True)
 class Workload:
     """What a case runs on.
@@ -58,8 +63,7 @@ class Workload:
 
     @property
     def device(self) -> str:
-        """The device for PyTorch, which runs wherever JAX does."""
-        return "cuda" if default_device().platform == "gpu" else "cpu"
+        return torch_device()
 
     @cached_property
     def model(self) -> jp.Classifier:
