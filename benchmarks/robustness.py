@@ -63,10 +63,14 @@ def _peer_curve(case: Subject, attack: str, norm: AnyNormName, radii: Sequence[f
     # Its default batch would leave a card idle.
     batch = len(labels) if labels.is_cuda else 250
     for eps in sorted(radii):
-        peer = AutoAttack(case.module, norm=norm.capitalize(), eps=eps, seed=0, device=torch_device())
+        peer = AutoAttack(
+            case.module, norm=norm.capitalize(), eps=eps, seed=0, device=torch_device()
+        )
         if attack in PARTS:
             peer.attacks_to_run = [attack]
-        adversarial = peer.run_standard_evaluation(adversarial, labels, batch_size=batch)[0].detach()
+        adversarial = peer.run_standard_evaluation(adversarial, labels, batch_size=batch)[
+            0
+        ].detach()
     return adversarial
 
 

@@ -5,6 +5,7 @@ A method's module is imported only when it is used, so that --help does not wait
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +15,12 @@ EXPLAINERS = {
     "pixel-mask": "jaxperturb.explain.pixel_mask:pixel_mask",
     "extremal": "jaxperturb.explain.extremal:extremal_perturbation",
     "grad-cam": "jaxperturb.explain.grad_cam:grad_cam",
+    "wavelet-mask": "jaxperturb.explain.wavelet_mask:wavelet_mask",
+    "shearlet-mask": "jaxperturb.explain.shearlet_mask:shearlet_mask",
+    "integrated-gradients": "jaxperturb.explain.integrated_gradients:integrated_gradients",
+    "smooth-grad": "jaxperturb.explain.smooth_grad:smooth_grad",
+    "occlusion": "jaxperturb.explain.occlusion:occlusion",
+    "rise": "jaxperturb.explain.rise:rise",
 }
 ATTACKS = {
     "pgd": "jaxperturb.attack.pgd:pgd",
@@ -46,10 +53,7 @@ def load_method(name: str, among: dict[str, str] | None = None) -> Callable[...,
     among = all_methods() if among is None else among
     module_name, _, function_name = among.get(name, name).rpartition(":")
     if not module_name:
-        raise ValueError(
-            f"There is no method {name!r} here. Choose from {', '.join(among)}, or give your own "
-            "as package.module:name."
-        )
+        return _load_variant(name, among)
     if module_name.endswith(".py"):
         module_name = _make_importable(Path(module_name))
     try:
@@ -63,6 +67,21 @@ def load_method(name: str, among: dict[str, str] | None = None) -> Callable[...,
     if not callable(function):
         raise ValueError(f"{module_name} has no function {function_name!r}.")
     return function
+
+
+def _load_variant(name: str, among: dict[str, str]) -> Callable[..., object]:
+    """Find the method that has declared this name among its variants, and bind its settings."""
+    variants = {
+        variant: partial(function, **settings)
+        for function in (load_method(method, among) for method in among)
+        for variant, settings in function.declaration.variants.items()  # type: ignore[attr-defined]
+    }
+    if name not in variants:
+        raise ValueError(
+            f"There is no method {name!r} here. Choose from {', '.join([*among, *variants])}, or "
+            "give your own as package.module:name."
+        )
+    return variants[name]
 
 
 def _make_importable(file: Path) -> str:

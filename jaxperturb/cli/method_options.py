@@ -110,10 +110,17 @@ def typed_value(args: Sequence[str], option: str) -> str | None:
     return value
 
 
-def method_option(methods: Mapping[str, str]) -> Any:
+def method_names(text: str) -> list[str]:
+    """Split a value of --method at its commas. A single file's path may hold commas itself."""
+    if Path(text.rpartition(":")[0]).is_file():
+        return [text]
+    return [name.strip() for name in text.split(",") if name.strip()] or [text]
+
+
+def method_option(methods: Mapping[str, str], more: str = "") -> Any:
     """The --method option of a command that runs one of these methods, or a user's own."""
     names = ", ".join(methods)
-    return typer.Option(help=f"{names}; or your own, as package.module:name or file.py:name.")
+    return typer.Option(help=f"{names}; or your own, as package.module:name or file.py:name.{more}")
 
 
 class MethodCommand(TyperCommand):
@@ -124,17 +131,20 @@ class MethodCommand(TyperCommand):
     Attributes:
         methods: The built-in methods that it runs. The first is the default.
         set_by_command: Settings that the command decides itself, and that get no option.
+        takes_several: Whether --method may be a list with commas.
     """
 
     methods: ClassVar[dict[str, str]]
     set_by_command: ClassVar[tuple[str, ...]] = ()
+    takes_several: ClassVar[bool] = False
 
     def chosen_methods(self, args: Sequence[str]) -> list[Declaration]:
         """Import the methods whose settings this command line may give."""
         from jaxperturb.engine.declaration import declaration_of
 
-        name = typed_value(args, "--method") or next(iter(self.methods))
-        return [declaration_of(registry.load_method(name, self.methods))]
+        text = typed_value(args, "--method") or next(iter(self.methods))
+        names = method_names(text) if self.takes_several else [text]
+        return [declaration_of(registry.load_method(name, self.methods)) for name in names]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         self.settings: dict[str, Setting] = {}

@@ -191,7 +191,7 @@ def declare(
     Args:
         presets: For each name that the `preset` keyword may take, the settings that it changes.
             Or a function from the images' (H, W) to that. It must have a "default".
-        variants: For an attack, more names that `robustness` knows it by, with their settings.
+        variants: More names for the method, with the settings that each stands for.
         search: For an attack, the `AttackMethod` that it runs. `robustness` can then share one
             compiled program among all radii.
         is_quick: Whether an explainer takes only about one pass through the network for an image.

@@ -100,6 +100,10 @@ class FixedStepMethod(Method):
         Optimized(2 images: mean loss from 8 to 6.72 in 3 steps)
     """
 
+    def image_copies(self, image_shape: tuple[int, ...]) -> int:
+        """About how many images' worth of memory a step holds for each image, if that is much."""
+        return 0
+
     def run(
         self,
         model: Classifier,
@@ -152,7 +156,7 @@ class FixedStepMethod(Method):
         method = strongly_typed(method)
         if not method.has_probes(tasks.head):
             return method, tasks
-        capacity = model.capacity(pixels.shape[1:])
+        capacity = model.capacity(pixels.shape[1:], self.image_copies(pixels.shape[1:]))
         probes = map_chunks(step_programs.probes, (model, method), tasks, capacity)
         # Each probe goes through the program that the images took, so no other is compiled.
         logits: PyTree = [model(batch, key=key, ids=ids) for batch in probes.swapaxes(0, 1)]
@@ -193,7 +197,8 @@ class FixedStepMethod(Method):
                         progress(results.filled * steps + images * steps_taken, count * steps)
                 yield from wave.results(images)
 
-        estimate = model.capacity(tasks.image.shape[1:])
+        shape = tasks.image.shape[1:]
+        estimate = model.capacity(shape, self.image_copies(shape))
         for chunk in within_memory(estimate, remaining_chunks, chunk_size):
             results.add(chunk)
         params, history = results.arrays

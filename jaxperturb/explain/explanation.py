@@ -61,6 +61,9 @@ class Drawn(NamedTuple):
     saliency: AnyArray
     perturbed: AnyArray
     empty: AnyArray
+    attribution: AnyArray | None = None
+    gap: AnyArray | None = None
+    retained: AnyArray | None = None
 
 
 @pytree
@@ -68,7 +71,8 @@ class Explanation(Result):
     """Saliency maps, with one row for each image in every array.
 
     Attributes:
-        mask: (N, h, w) at the method's own resolution. 1 keeps a pixel and 0 replaces it.
+        mask: (N, h, w) at the method's own resolution, or a value for each coefficient of its
+            transform. 1 keeps a pixel or coefficient, and 0 replaces it.
         saliency: (N, H, W) in [0, 1], high where the image matters to the class.
         perturbed: (N, H, W, C) the image under the final mask, without noise or jitter.
         targets: (N,) the explained classes, or outputs of another head.
@@ -77,8 +81,11 @@ class Explanation(Result):
             or values for each.
         probability: (N,) of the target, on the untouched image. For a regression, its value.
         empty: (N,) 0 where the map shows something. Elsewhere it is zeros, and `notes` says why.
-        attribution: (N, h, w, channels) the unscaled, signed values that were given to
-            `from_maps`. It is None for a mask.
+        attribution: (N, h, w, channels) the unscaled, signed values of an attribution method, or
+            those that were given to `from_maps`. It is None for a mask.
+        gap: (N,) for Integrated Gradients, the sum of `attribution` minus the change in the logit.
+        retained: (N, 2) for a mask on coefficients, the fractions that it keeps of their L1 norm
+            and of the exponential of their entropy. `perturbed` is then the explanation itself.
 
     Example:
         >>> import numpy as np, jaxperturb as jp
@@ -98,6 +105,8 @@ class Explanation(Result):
     probability: AnyArray
     empty: AnyArray | None = None
     attribution: AnyArray | None = None
+    gap: AnyArray | None = None
+    retained: AnyArray | None = None
 
     @classmethod
     def from_maps(
@@ -202,7 +211,8 @@ def make_explanation(
     """
     head, is_concrete = model.head(images.shape[1:]), not is_traced(drawn)
     if is_concrete:
-        is_finite = np.isfinite(drawn.mask).reshape(len(images), -1).all(1)
+        values = drawn.mask if drawn.attribution is None else drawn.attribution
+        is_finite = np.isfinite(values).reshape(len(images), -1).all(1)
         if not is_finite.all():
             raise NotFiniteError("The model's gradient is NaN or infinite", is_finite.argmin())
     result = Explanation(

@@ -1,8 +1,12 @@
-"""Grad-CAM (Selvaraju, Cogswell, Das, Vedantam, Parikh and Batra, ICCV 2017)."""
+"""Grad-CAM (Selvaraju, Cogswell, Das, Vedantam, Parikh and Batra, ICCV 2017), and its variants:
+Grad-CAM++ (Chattopadhay et al., WACV 2018), HiResCAM (Draelos and Carin, 2020) and LayerCAM (Jiang
+et al., 2021).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +29,7 @@ from jaxperturb.pytrees import pytree, static
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.types import Classes, Ids, Images, Key, Progress, PyTree
 
+CamVariant: TypeAlias = Literal["grad-cam", "grad-cam++", "hires-cam", "layer-cam"]
 # As a target, this stands for the predicted class.
 PREDICTED = -1
 # A layer that covers less of the image's side would have its map stretched out of place.
@@ -40,6 +45,19 @@ def cam_layer(model: Classifier, name: str | None, image_shape: Sequence[int]) -
     return Grids(model, image_shape).default_layer().name
 
 
+def _weights(variant: CamVariant, activations: Array, gradients: Array) -> Array:
+    """The weights of (N, positions, channels) activations, for each position or for all."""
+    if variant == "hires-cam":
+        return gradients
+    if variant == "layer-cam":
+        return jax.nn.relu(gradients)
+    if variant == "grad-cam":
+        return gradients.mean(1, keepdims=True)
+    squares = jnp.square(gradients)
+    shares = squares / (2 * squares + gradients**3 * activations.sum(1, keepdims=True) + 1e-6)
+    return jnp.where(gradients > 0, shares * gradients, 0).sum(1, keepdims=True)
+
+
 def class_evidence(
     model: Classifier,
     name: str,
@@ -47,12 +65,9 @@ def class_evidence(
     keys: Array | None,
     targets: ArrayLike = PREDICTED,
     *,
-    by_position: bool = False,
+    variant: CamVariant = "grad-cam",
 ) -> tuple[Array, Array, Array]:
-    """Return the (N, h, w) map Σ_k w_k·A_k of a layer before any ReLU, the targets, and the logits.
-
-    w is the gradient's mean over positions. With `by_position` it is the gradient's positive part.
-    """
+    """Return a layer's (N, h, w) map Σ_k w_k·A_k before any ReLU, the targets and the logits."""
     size = images.shape[1], images.shape[2]
     grids, head = Grids(model, images.shape[1:]), model.head(images.shape[1:])
     layer = find_layer(name, grids.layers)
@@ -71,32 +86,37 @@ def class_evidence(
     activations, gradients = (
         a.reshape(len(images), -1, shape[-1])[:, grid.patches] for a in (activations, gradients)
     )
-    weights = jax.nn.relu(gradients) if by_position else gradients.mean(1, keepdims=True)
-    evidence = (activations * weights).sum(2)
+    evidence = (activations * _weights(variant, activations, gradients)).sum(2)
     return evidence.reshape(-1, grid.height, grid.width), targets, logits
 
 
 @pytree
 class GradCam:
-    """The layer to read, and whether to weight it by position, as LayerCAM does."""
+    """The layer to read, how to weight it, and whether it is an early one whose map is blurred."""
 
     layer: str = static(default="")
-    by_position: bool = static(default=False)
+    variant: CamVariant = static(default="grad-cam")
+    is_early: bool = static(default=False)
 
     @classmethod
     def for_model(
-        cls, model: Classifier, shape: Sequence[int], layer: str | None, preset: str | None
+        cls,
+        model: Classifier,
+        shape: Sequence[int],
+        layer: str | None,
+        preset: str | None,
+        variant: CamVariant | None = None,
     ) -> GradCam:
         if layer is not None or preset == "published":
-            return cls(cam_layer(model, layer, shape))
+            return cls(cam_layer(model, layer, shape), variant or "grad-cam")
         grids = Grids(model, shape)
         last = grids.default_layer()
         if grids.coverage(last) >= _LEAST_COVERAGE:
-            return cls(last.name)
+            return cls(last.name, variant or "grad-cam")
         maps = [candidate for candidate in grids.layers if grids.of(candidate)]
         covering = [candidate for candidate in maps if grids.coverage(candidate) >= _LEAST_COVERAGE]
         chosen = covering[-1] if covering else maps[0]
-        return cls(chosen.name, by_position=True)
+        return cls(chosen.name, variant or "layer-cam", is_early=True)
 
     def __call__(
         self, model: Classifier, images: Array, targets: Array, keys: Array
@@ -104,11 +124,11 @@ class GradCam:
         """Return the maps, the targets and the logits of a batch."""
 
         def draw(image: Array, evidence: Array) -> Drawn:
-            heat_map = gaussian_blur(jax.nn.relu(evidence), _CELL_BLUR if self.by_position else 0)
+            heat_map = gaussian_blur(jax.nn.relu(evidence), _CELL_BLUR if self.is_early else 0)
             return draw_scaled(image, heat_map, Empty.NO_EVIDENCE)
 
         evidence, targets, logits = class_evidence(
-            model, self.layer, images, keys, targets, by_position=self.by_position
+            model, self.layer, images, keys, targets, variant=self.variant
         )
         return jax.vmap(draw)(images, evidence), targets, logits
 
@@ -122,7 +142,11 @@ def _explain_chunk(
         return method(model, images, targets, sample_keys(key, ids))
 
 
-@declare(presets={"default": {}, "published": {}}, is_quick=True)
+@declare(
+    presets={"default": {}, "published": {}},
+    variants={name: {"variant": name} for name in get_args(CamVariant)[1:]},
+    is_quick=True,
+)
 def grad_cam(
     model: Classifier,
     images: Images,
@@ -130,6 +154,7 @@ def grad_cam(
     *,
     layer: str | None = None,
     preset: str | None = None,
+    variant: CamVariant | None = None,
     key: Key = 0,
     ids: Ids | None = None,
     progress: Progress | None = None,
@@ -149,6 +174,8 @@ def grad_cam(
         preset: "default" or "published". They differ where unpadded convolutions cut away over a
             fifth of the image's side, as in LeNet. There "default" takes the last layer that
             covers the image, with LayerCAM's weights (Jiang et al., 2021).
+        variant: The weights of "grad-cam", "grad-cam++", "hires-cam" or "layer-cam". By default
+            Grad-CAM's, unless `preset` says otherwise.
         key: A seed or a JAX key, for the noise of a stochastic model.
         ids: (N,) numbers that select each image's noise. By default the images' positions.
         progress: Called with the images that are done, and the images in all.
@@ -171,7 +198,7 @@ def grad_cam(
     traced = is_traced(model, images, targets, key)
     pixels = as_pixels(images) if traced else compact_pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
-    method = GradCam.for_model(model, shape, layer, preset)
+    method = GradCam.for_model(model, shape, layer, preset, variant)
     image_ids = ids if is_traced(ids) else check_ids(ids, count)
     indices: PyTree = targets
     if targets is None:

@@ -1,9 +1,11 @@
-"""Reading saliency maps from anywhere, in the shapes that other libraries give them."""
+"""Reading saliency maps in the shapes that other libraries give them, and ranking their pixels."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxperturb.checks import to_numpy
 from jaxperturb.types import AnyArray, HasArrayMethod
@@ -36,3 +38,11 @@ def check_maps(maps: Maps, images_shape: Sequence[int]) -> np.ndarray:
     if may_be_last:
         return array
     raise wrong_shape
+
+
+def ranks(saliency: Array) -> Array:
+    """Rank the (H, W) pixels from 0, the most salient first. Ties fall in a fixed random order."""
+    shuffled = np.random.default_rng(0).permutation(saliency.size)
+    order = jnp.asarray(shuffled)[jnp.argsort(-saliency.ravel()[shuffled], stable=True)]
+    places = jnp.arange(saliency.size, dtype=jnp.int32)
+    return jnp.zeros_like(places).at[order].set(places).reshape(saliency.shape)

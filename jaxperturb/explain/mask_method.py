@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 from jaxperturb.checks import check_choice, check_ids, check_key, is_traced, to_numpy
 from jaxperturb.engine.fixed_steps import FixedStepMethod
 from jaxperturb.engine.method import State, Terms, cosine_decay
-from jaxperturb.engine.settings import EachImage, PerImage, Range
+from jaxperturb.engine.settings import EachImage, PerImage, Range, Settings
 from jaxperturb.engine.task import Task
 from jaxperturb.explain.explanation import Drawn, Empty, Explanation, make_explanation
 from jaxperturb.explain.odds_scale import OddsScale, against_fill
@@ -44,6 +44,13 @@ Sigma: TypeAlias = Annotated[float, Range(0, 200)]
 
 # The side of the images that the methods were published for.
 PUBLISHED_SIDE = 224
+# How Kolek et al. run all three of their masks.
+PUBLISHED_SCHEDULE: Settings = {
+    "steps": 300,
+    "noise_samples": 16,
+    "mask_init": "ones",
+    "decay": 0.0,
+}
 _NAMED_STARTS = {"ones": 1.0, "zeros": 0.0}
 
 
@@ -65,7 +72,7 @@ def _start_values(mask_init: MaskInit) -> ArrayLike:
 
 @pytree
 class MaskMethod(FixedStepMethod):
-    """The base of PixelMask and Meaningful Perturbations. A mask of 1 keeps a pixel.
+    """The base of the masks that Adam moves. A mask of 1 keeps a pixel, or a coefficient.
 
     Over `steps` steps the learning rate falls by the fraction `decay`, along half a cosine. With
     `relative`, the target's log-odds are measured against the fill's: see `odds_scale`.
@@ -90,7 +97,7 @@ class MaskMethod(FixedStepMethod):
         object.__setattr__(self, "decay", None)
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The (h, w) of the mask for an (H, W, C) image."""
+        """The shape of the mask for an (H, W, C) image."""
         raise NotImplementedError
 
     def has_noise(self) -> bool:
@@ -216,7 +223,7 @@ class MaskMethod(FixedStepMethod):
         if not ((start >= 0) & (start <= 1)).all():
             raise ValueError("mask_init must lie in [0, 1].")
 
-        data = {"start": np.broadcast_to(start, shape)}
+        data = {"start": np.broadcast_to(start, shape if start.ndim else len(pixels))}
         method, tasks = self.tasks_for(model, pixels, targets, key, ids, data)
         result = method.run_tasks(
             model, tasks, self.steps or 0, noise_samples, key, ids, progress, chunk_size

@@ -17,6 +17,7 @@ from jaxperturb.engine.settings import PerImage, Range, Samples, Settings, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.explain.explanation import Drawn, Explanation
 from jaxperturb.explain.mask_method import (
+    PUBLISHED_SCHEDULE,
     PUBLISHED_SIDE,
     Beta2,
     Decay,
@@ -153,8 +154,7 @@ def presets(size: Sequence[int]) -> Presets:
     }
     if is_small(size):
         default |= {"game": "both", "lr": 0.05, "l1": 6.0}
-    published = PixelMask.defaults()
-    published |= {"steps": 300, "noise_samples": 16, "mask_init": "ones", "decay": 0.0}
+    published = PixelMask.defaults() | PUBLISHED_SCHEDULE
     # The published objective, on a schedule that reaches its loss in an eighth of the passes.
     quick = published | {"steps": 600, "noise_samples": 1, "lr": 0.2, "beta2": 0.9, "decay": 1.0}
     return {"default": default, "published": published, "quick": quick}

@@ -1,6 +1,6 @@
 """Scores of saliency maps: deletion and insertion (Petsiuk, Das and Saenko, BMVC 2018), the
-pointing game (Zhang et al., ECCV 2016), and conciseness-preciseness and hallucination (Kolek et
-al., CVPR 2023). The functions of one image are pure.
+pointing game (Zhang et al., ECCV 2016), ROAD, and conciseness-preciseness and hallucination (Kolek
+et al., CVPR 2023). The functions of one image are pure.
 """
 
 from __future__ import annotations
@@ -18,12 +18,15 @@ from jaxperturb.checks import check_boxes, check_count, check_number
 from jaxperturb.engine.result import Result
 from jaxperturb.engine.task import Task
 from jaxperturb.engine.variants import Variant, VariantMethod
+from jaxperturb.explain import road
 from jaxperturb.explain.explanation import Explanation
-from jaxperturb.explain.maps import Maps, check_maps
+from jaxperturb.explain.information import retained_information
+from jaxperturb.explain.maps import Maps, check_maps, ranks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import pixels_for
 from jaxperturb.ops.filters import blend, blur, gaussian_blur, min_max_scale, resize
 from jaxperturb.pytrees import pytree, static
+from jaxperturb.runtime.chunks import part_of
 from jaxperturb.types import AnyArray, Classes, Ids, Images, Key, Progress
 
 # One image's boxes: (K, 4), or one box.
@@ -36,10 +39,16 @@ SCORES = {
     "deletion": (
         "How much of the target stays as the most salient pixels are removed. Lower is better."
     ),
+    "road": (
+        "How much more of the target goes with the most salient pixels than with the least salient "
+        "ones, if the holes are filled in. Higher is better."
+    ),
     "pointing": "Whether the map's maximum lies at a box of the object. Higher is better.",
     "conciseness": (
         "How much of the target the map keeps, for the pixels that it keeps. Higher is better."
     ),
+    "conciseness_l1": "The same, for the L1 norm of the pixels or coefficients. Higher is better.",
+    "conciseness_entropy": "The same, for their entropy. Higher is better.",
     "hallucination": "Edges that the map adds to the image's own. Lower is better.",
 }
 MAX_CURVE_STEPS = 4096
@@ -57,10 +66,15 @@ class Scores(Result):
     Attributes:
         insertion, deletion: (N,) areas under the curves. A good map has a high and a low one.
         pointing: (N,) 1 for a hit and 0 for a miss. NaN for an image without a box.
-        conciseness: (N,) the fraction of the probability that saliency·image keeps, over the
-            fraction of the image that it keeps. NaN for a flat map.
-        hallucination: (N,) edges that saliency·image adds, over the image's own. Low is good.
+        conciseness: (N,) the fraction of the probability that the masked image keeps, over the
+            fraction of the image that it keeps. NaN for a flat map. The masked image is
+            saliency·image, or `perturbed` for a mask on coefficients.
+        hallucination: (N,) edges that the masked image adds, over the image's own. Low is good.
         insertion_curve, deletion_curve: (N, steps + 1) the probability, from no pixels to all.
+        road: (N,) half of the mean probability after removing the least salient 10 to 90% of the
+            pixels, minus that after removing the most salient. High is good.
+        conciseness_l1, conciseness_entropy: (N,) as `conciseness`, over the fractions that are kept
+            of the L1 norm and of the entropy's exponential, of the pixels or the coefficients.
 
     Example:
         >>> import numpy as np, jaxperturb as jp
@@ -78,6 +92,9 @@ class Scores(Result):
     hallucination: AnyArray
     insertion_curve: AnyArray
     deletion_curve: AnyArray
+    road: AnyArray
+    conciseness_l1: AnyArray
+    conciseness_entropy: AnyArray
 
     def _row_shape(self) -> tuple[int, ...]:
         return self.insertion.shape
@@ -85,14 +102,6 @@ class Scores(Result):
     def _summary(self) -> str:
         insertion, deletion = np.asarray(self.insertion).mean(), np.asarray(self.deletion).mean()
         return f"mean insertion {insertion:.3f}, mean deletion {deletion:.3f}"
-
-
-def ranks(saliency: Array) -> Array:
-    """Rank the (H, W) pixels from 0, the most salient first. Ties fall in a fixed random order."""
-    shuffled = np.random.default_rng(0).permutation(saliency.size)
-    order = jnp.asarray(shuffled)[jnp.argsort(-saliency.ravel()[shuffled], stable=True)]
-    places = jnp.arange(saliency.size, dtype=jnp.int32)
-    return jnp.zeros_like(places).at[order].set(places).reshape(saliency.shape)
 
 
 def pointing(saliency: Array, boxes: Array, tolerance: ArrayLike = 15) -> Array:
@@ -143,10 +152,12 @@ class _Scorer(VariantMethod):
         height, width, _ = image.shape
         saliency = resize(task.data["map"], (height, width))
         sigma = round(_BLUR_SIGMA * max(1, min(height, width) / 224))
+        masked = task.data.get("masked", min_max_scale(saliency)[..., None] * image)
         prepared = {
             "saliency": saliency,
             "ranks": ranks(saliency),
-            "masked": min_max_scale(saliency)[..., None] * image,
+            "masked": masked,
+            "retained": task.data.get("retained", retained_information(masked, image)),
             "blurred": gaussian_blur(image, sigma, 2 * sigma + 1),
             "blank": model.blank(image),
         }
@@ -173,11 +184,17 @@ class _Scorer(VariantMethod):
         falling = head.curve(jnp.concatenate([whole, deleted]), whole, deleted[-1:])
         probability_kept = head.curve(of_masked, whole, deleted[-1:])[0] / falling[0]
         image_kept = masked.sum() / task.image.sum()
+        kept = jnp.append(image_kept, task.data["retained"])
+        by_pixels, by_l1, by_entropy = jnp.where(image_kept > 0, probability_kept / kept, jnp.nan)
+        most_first, least_first = jnp.split(head.curve(task.data["road"], whole, deleted[-1:]), 2)
         return Scores(
             insertion=jnp.trapezoid(rising, dx=1 / self.steps),
             deletion=jnp.trapezoid(falling, dx=1 / self.steps),
             pointing=pointing(task.data["saliency"], task.data["boxes"], self.tolerance),
-            conciseness=jnp.where(image_kept > 0, probability_kept / image_kept, jnp.nan),
+            conciseness=by_pixels,
+            conciseness_l1=by_l1,
+            conciseness_entropy=by_entropy,
+            road=(least_first - most_first).mean() / 2,
             hallucination=hallucination(task.image, masked),
             insertion_curve=rising,
             deletion_curve=falling,
@@ -185,7 +202,7 @@ class _Scorer(VariantMethod):
         )
 
 
-def _padded_boxes(boxes: Sequence[Boxes] | None, count: int) -> np.ndarray:
+def padded_boxes(boxes: Sequence[Boxes] | None, count: int) -> np.ndarray:
     """(N, K, 4) boxes, padded with empty ones. K is a power of two, so few programs serve."""
     if boxes is None:
         return np.zeros((count, 1, 4), np.float32)
@@ -213,7 +230,7 @@ def score_maps(
     ids: Ids | None = None,
     progress: Progress | None = None,
 ) -> Scores:
-    """Score saliency maps from anywhere. It takes 2·steps + 2 forward passes for each image.
+    """Score saliency maps from anywhere. It takes 2·steps + 21 forward passes for each image.
 
     Args:
         model: The classifier.
@@ -227,12 +244,12 @@ def score_maps(
         steps: The points on each curve, after the first.
         tolerance: How far from a box a hit may lie, in pixels. By default 15 for every 224 of
             the short side.
-        key: A seed or a JAX key, for the noise of a stochastic model.
+        key: A seed or a JAX key, for ROAD's noise and that of a stochastic model.
         ids: (N,) numbers that select each image's noise. By default the images' positions.
         progress: Called with the images that are done, and the images in all.
 
     Returns:
-        Five scores for each image, and its insertion and deletion curves.
+        The scores of each image, and its insertion and deletion curves.
 
     Example:
         >>> import numpy as np, jaxperturb as jp
@@ -244,17 +261,31 @@ def score_maps(
         [True, True]
     """
     pixels = pixels_for(model, images)
+    data: dict[str, AnyArray] = {}
     if isinstance(maps, Explanation):
         targets = maps.targets if targets is None else targets
+        if maps.retained is not None:
+            data = {"masked": pixels_for(model, maps.perturbed), "retained": maps.retained}
         maps = maps.saliency
-    data = {
+    data |= {
         "map": check_maps(maps, pixels.shape).sum(3),
-        "boxes": _padded_boxes(boxes, len(pixels)),
+        "boxes": padded_boxes(boxes, len(pixels)),
     }
     if tolerance is None:
         tolerance = _POINTING_TOLERANCE * min(pixels.shape[1:3])
     scorer = _Scorer(
         check_number("tolerance", tolerance), check_count("steps", steps, 1, MAX_CURVE_STEPS)
+    )
+    count = len(pixels)
+    data["road"] = road.Road().sum(
+        model,
+        pixels,
+        targets,
+        variants=road.VARIANTS,
+        data=data["map"],
+        key=key,
+        ids=ids,
+        progress=part_of(progress, 0, count / 2, count),
     )
     return scorer.sum(
         model,
@@ -264,5 +295,5 @@ def score_maps(
         data=data,
         key=key,
         ids=ids,
-        progress=progress,
+        progress=part_of(progress, count / 2, count / 2, count),
     )

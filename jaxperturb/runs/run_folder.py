@@ -17,6 +17,7 @@ START_ANEW = "Choose another `out`, or add `overwrite=True`."
 _CLUTTER = ("Thumbs.db", "desktop.ini")
 _JOB_SUMMARY_FILES = {
     "evaluate": (layout.CURVE_TABLE, layout.CURVE_PLOT),
+    "compare": (layout.COMPARISON_TABLE, layout.COMPARISON_TEXT, *layout.COMPARISON_FIGURES),
     "sweep": (layout.SWEEP_TABLE, layout.SWEEP_SHEET),
 }
 

@@ -17,7 +17,7 @@ from jaxperturb.types import AnyArray, Progress, PyTree
 Tree = TypeVar("Tree")
 
 
-def part_of(progress: Progress | None, first: int, count: int, total: int) -> Progress:
+def part_of(progress: Progress | None, first: float, count: float, total: int) -> Progress:
     """A callback for `count` of the `total` units of work in `progress`, from unit `first` on."""
 
     def report(done: float, to_do: float) -> None:

@@ -13,6 +13,7 @@ from jaxperturb.attack.result import Attack
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.fixed_steps import Optimized
 from jaxperturb.engine.result import SHOWN_IMAGES, Drawable, Result
+from jaxperturb.explain.comparison import Comparison
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.explain.scores import Scores
 from jaxperturb.sweeps import Sweep
@@ -22,6 +23,7 @@ from jaxperturb.viz.wording import as_typed
 
 _PANELS: dict[type, Callable[..., list[Panel]]] = {
     Explanation: panels.explanation_panels,
+    Comparison: panels.comparison_panels,
     Attack: panels.attack_panels,
     PatchTrial: panels.trial_panels,
     Defence: panels.defence_panels,
@@ -51,7 +53,10 @@ def figure_of(result: Drawable, images: Sequence[int] | None) -> Figure:
         result = result[:SHOWN_IMAGES]
     on_host = jax.device_get(result)
     singles = list(on_host) if on_host.is_batch else [on_host]
-    return plots.panel_plot([PanelRow("", panels_of(single)) for single in singles])
+    rows = [panels_of(single) for single in singles]
+    if isinstance(result, Comparison):
+        return plots.panel_plot(panels.comparison_rows(rows))
+    return plots.panel_plot([PanelRow("", row) for row in rows])
 
 
 def _sweep_figure(swept: Sweep, images: Sequence[int] | None) -> Figure:

@@ -12,6 +12,7 @@ from jaxperturb.attack.result import Attack
 from jaxperturb.checks import as_floats
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.result import SHOWN_IMAGES, Result
+from jaxperturb.explain.comparison import BASELINES, Comparison
 from jaxperturb.explain.explanation import Explanation
 from jaxperturb.sweeps import Sweep, SweepRun
 from jaxperturb.types import AnyArray
@@ -50,9 +51,10 @@ def explanation_panels(result: Explanation, perturbed_value: float | None = None
             "" if value is None else result.head.caption(result.targets, value, result.class_names)
         )
 
+    kind = "Mask" if result.attribution is None and result.retained is None else "Saliency"
     panels = [
         Panel(f"Original\n{caption(result.probability)}", image),
-        Panel("Mask\nempty" if result.empty else "Mask\nwhite matters", result.saliency),
+        Panel(f"{kind}\n{'empty' if result.empty else 'white matters'}", result.saliency),
         Panel("Overlay\nyellow matters", pictures.overlay(image, result.saliency), True),
         Panel(f"Perturbed\n{caption(perturbed_value)}", result.perturbed),
     ]
@@ -61,6 +63,28 @@ def explanation_panels(result: Explanation, perturbed_value: float | None = None
         signed = cv2.resize(np.asarray(result.attribution).sum(2), (width, height))
         panels.append(Panel("Attribution\nred for, blue against", pictures.signed_map(signed)))
     return panels
+
+
+def comparison_panels(result: Comparison) -> list[Panel]:
+    """One image, and what each method shows of it. The baselines are left out."""
+    image, first = _image_of(result), result.explanations[result.names[0]]
+    panels = [
+        Panel(result.head.caption(first.targets, first.probability, result.class_names), image)
+    ]
+    for name in result.names[: -len(BASELINES)]:
+        found = result.explanations[name]
+        if found.retained is None:
+            panels.append(Panel(name, pictures.overlay(image, found.saliency), True))
+        else:
+            panels.append(Panel(name, found.perturbed))
+    return panels
+
+
+def comparison_rows(images: Sequence[Sequence[Panel]]) -> list[PanelRow]:
+    """Rows of `comparison_panels`, in which only the first names the methods."""
+    first, *others = images
+    untitled = [[image, *(p._replace(title="") for p in maps)] for image, *maps in others]
+    return [PanelRow("", panels) for panels in (first, *untitled)]
 
 
 def attack_panels(result: Attack) -> list[Panel]:

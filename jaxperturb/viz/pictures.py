@@ -75,7 +75,9 @@ def amplified(noise: np.ndarray) -> tuple[np.ndarray, float]:
 
 def signed_map(values: np.ndarray) -> np.ndarray:
     """Colour (H, W) values red where they are positive, blue where negative, and white at 0."""
-    scaled = values / (np.abs(values).max() or 1)
+    # A few gradients are far larger than the rest, and would leave all else white.
+    sizes = np.abs(values)
+    scaled = np.clip(values / (np.quantile(sizes, 0.995) or sizes.max() or 1), -1, 1)
     red, blue = scaled.clip(0), (-scaled).clip(0)
     return np.dstack([1 - blue, 1 - red - blue, 1 - red])
 

@@ -114,7 +114,8 @@ def panel_plot(rows: Sequence[PanelRow]) -> Figure:
     columns = len(rows[0].panels)
     has_heat_maps = any(panel.is_heat_map for row in rows for panel in row.panels)
     has_row_titles = any(row.title for row in rows)
-    row_inches = _PANEL_INCHES * min(height / width, 2) + _TITLE_INCHES
+    title_lines = max(panel.title.count("\n") + 1 for row in rows for panel in row.panels)
+    row_inches = _PANEL_INCHES * min(height / width, 2) + _TITLE_INCHES * title_lines / 2
     across = _PANEL_INCHES * columns + (1.2 if has_row_titles else 0)
     down = row_inches * len(rows) + (_TITLE_INCHES if has_heat_maps else 0)
     figure = InlineFigure((across, down), dpi=_DPI, layout="constrained")

@@ -7,8 +7,6 @@ import pytest
 
 SCRIPT = """
 import torch, torch_bridge as tb
-
-pytestmark = pytest.mark.float32
 b = torch.backends
 
 def state():

@@ -39,6 +39,13 @@ from jaxperturb.viz import panels, pictures
 from jaxperturb.viz.wording import mean_cell
 
 
+def chosen_targets(job: Job, images: np.ndarray, labels: np.ndarray | None) -> np.ndarray | None:
+    """The job's target for every image, or else their labels, or else None."""
+    if job.settings["target"] is not None:
+        return job.model.check_targets("`target`", job.settings["target"], images.shape)
+    return None if labels is None else job.head.target_of(labels)
+
+
 class ExplainJob(Job):
     """Explains `target`, or else each input's label, or else the prediction."""
 
@@ -67,8 +74,9 @@ class ExplainJob(Job):
             model.check_targets("`target`", target, (1, *self.image_shape))
         stored = dict(self.options)
         preset = stored.pop("preset", None) or (DEFAULT_PRESET if self.method.presets else None)
-        if stored.get("chunk_size") is None:
-            stored.pop("chunk_size", None)
+        for name in ("chunk_size", "variant"):  # which folders of format 1 do not have
+            if stored.get(name) is None:
+                stored.pop(name, None)
         self.settings = {
             "command": "explain",
             "method": self.method.name,
@@ -105,22 +113,14 @@ class ExplainJob(Job):
     def completed(self, row: Row) -> Row:
         return {"is_predicted": row["prediction"] == row["target"], **row}
 
-    def _targets(
-        self, images: np.ndarray, ids: np.ndarray, labels: np.ndarray | None
-    ) -> np.ndarray | None:
-        if self.settings["target"] is not None:
-            return self.model.check_targets("`target`", self.settings["target"], images.shape)
-        if labels is not None:
-            return self.head.target_of(labels)
-        if self.method.is_built_in:
-            return None  # it takes the predictions from a pass that it makes anyway
-        return self.head.top(np.asarray(self.model(images, key=self.settings["seed"], ids=ids)))
-
     def __call__(
         self, images: np.ndarray, inputs: Sequence[Input], progress: Progress
     ) -> Callable[[int], Outcome]:
         key, ids, labels = self.settings["seed"], ids_of(inputs), self.labels(inputs)
-        targets = self._targets(images, ids, labels)
+        targets = chosen_targets(self, images, labels)
+        # A built-in method takes the predictions from a pass that it makes anyway.
+        if targets is None and not self.method.is_built_in:
+            targets = self.head.top(np.asarray(self.model(images, key=key, ids=ids)))
         returned = self.method.call(
             self.model, images, targets, key=key, ids=ids, progress=progress, **self.options
         )
@@ -156,11 +156,14 @@ class ExplainJob(Job):
         }
         arrays = {"mask": result.mask, "saliency": result.saliency}
         arrays |= {f"history_{name}": terms for name, terms in result.history.items()}
-        if result.attribution is not None:
-            arrays["attribution"] = result.attribution
+        optional = {name: getattr(result, name) for name in ("attribution", "gap", "retained")}
+        arrays |= {name: array for name, array in optional.items() if array is not None}
         copies = {"image": image, "perturbed": result.perturbed}
         small = pictures.small(image)
         preview = small, pictures.overlay(small, pictures.small(result.saliency))
+        if result.retained is not None:  # the masked image is the explanation itself
+            arrays["perturbed"] = result.perturbed
+            preview = small, pictures.small(result.perturbed)
         return Outcome(row, preview, partial(_figures, result, masked_value), arrays, copies)
 
     def verdict(self, row: Row) -> str:

@@ -20,7 +20,7 @@ def explainer_changed(
         return "the pointing game's tolerance now follows the image's size"
     if method.function is grad_cam:
         chosen = GradCam.for_model(model, shape, settings.get("layer"), settings.get("preset"))
-        return "Grad-CAM now takes another layer of this network" if chosen.by_position else None
+        return "Grad-CAM now takes another layer of this network" if chosen.is_early else None
     is_default = settings.get("preset") in (None, DEFAULT_PRESET, "fine")
     return f"the defaults of {method.name} have changed" if is_default else None
 
