@@ -12,18 +12,14 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.explanations import METHODS, interval
 from benchmarks.patch_defence import overlap
-from benchmarks.saliency_maps import CONTENDERS
 from benchmarks.tables import print_table
-from jaxperturb.io.images import to_picture
 
 MEAN, STD = 0.5, 0.25
 EPOCHS = 16
 BATCH = 100
 PATCH_TARGETS = (1, 4, 5, 8)
-IMAGES_ON_SHEET = 16
-BASELINES = ("random", "centre")
+METHODS = "grad-cam", "meaningful", "pixel-mask", "extremal"
 
 
 def cifar_network() -> nn.Module:
@@ -69,22 +65,10 @@ def train(network: nn.Module, images: np.ndarray, labels: np.ndarray, eps: float
 
 def explanations(model: jp.Classifier, images: np.ndarray, sheet: Path) -> None:
     """Print each method's scores, and save a picture of the first images and their maps."""
-    targets = np.asarray(model(images)).argmax(1)
-    maps, scores = {}, {}
-    for name in (*BASELINES, *METHODS):
-        maps[name] = CONTENDERS[name].maps(model, images, targets, ids=np.arange(len(images)))
-        scored = jp.score_maps(model, images, maps[name], targets, steps=16)
-        scores[name] = np.array([scored.insertion, scored.deletion])
-    rows = []
-    for name, pair in scores.items():
-        gaps = [interval(gap, "+") for gap in pair - scores["centre"]]
-        rows.append([name, *map(interval, pair), *gaps])
-    print_table(
-        ["method", "insertion", "deletion", "insertion − centre", "deletion − centre"], rows
-    )
-    batches = [images, *(np.broadcast_to(maps[name][..., None], images.shape) for name in METHODS)]
-    strips = [np.hstack(list(batch[:IMAGES_ON_SHEET])) for batch in batches]
-    to_picture(np.vstack(strips).repeat(2, 0).repeat(2, 1)).save(sheet)
+    found = jp.compare_methods(model, images, METHODS, steps=16)
+    scores = "insertion", "deletion", "road"
+    print(found.table(scores), found.table(scores, minus="centre"), "", sep="\n\n")
+    found.plot().savefig(sheet)
 
 
 def defence(model: jp.Classifier, training: np.ndarray, images: np.ndarray) -> None:

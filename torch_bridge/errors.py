@@ -30,12 +30,12 @@ class UnsupportedOperatorError(ConversionError):
     Example:
         >>> import torch
         >>> import torch_bridge as tb
-        >>> class Noisy(torch.nn.Module):
+        >>> class Bessel(torch.nn.Module):
         ...     def forward(self, x):
-        ...         return torch.nn.functional.dropout(x.flatten(1), training=True)
+        ...         return torch.i0(x.flatten(1))
         >>> try:
-        ...     tb.convert(torch.nn.Sequential(Noisy()), (8, 8, 3))
+        ...     tb.convert(torch.nn.Sequential(Bessel()), (8, 8, 3))
         ... except tb.UnsupportedOperatorError as error:
-        ...     print(error)
-        The operator aten.dropout.default in module '0' (Noisy) is random even in eval mode.
+        ...     print(str(error).partition(" in module")[0])
+        The operator aten.i0.default
     """

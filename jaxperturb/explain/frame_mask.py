@@ -90,8 +90,8 @@ class FrameMask(MaskMethod):
             raise ValueError("A step needs noise from draw.")
         data = task.data
         fill = data["mean"] + self.noise_scale * data["std"] * (2 * noise.draws - 1)
-        mixed = mask[None] * data["coefficients"] + (1 - mask[None]) * fill
-        return clamp(self.jittered(self.frame(task.image.shape).synthesise(mixed), noise.offset))
+        mixed = self.frame(task.image.shape).blend(mask, data["coefficients"], fill)
+        return clamp(self.jittered(mixed, noise.offset))
 
     def distortion(self, log_odds: Array, task: Task, preserves: bool) -> Array:
         if self.objective == "log":
@@ -99,7 +99,8 @@ class FrameMask(MaskMethod):
         return jnp.square(int(preserves) - jax.nn.sigmoid(log_odds))
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
-        kept = self.frame(task.image.shape).synthesise(params[None] * task.data["grey"])
+        grey = task.data["grey"]
+        kept = self.frame(task.image.shape).blend(params, grey, jnp.zeros_like(grey))
         l1, spatial = losses.l1(params), clamp(kept).mean()
         return self.l1 * l1 + self.spatial * spatial, {"l1": l1, "spatial": spatial}
 

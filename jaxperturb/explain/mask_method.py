@@ -196,6 +196,12 @@ class MaskMethod(FixedStepMethod):
             return optax.adam(cosine_decay(self.lr, 1, 0), b2=self.beta2)
         return optax.adam(cosine_decay(self.lr, self.steps, self.decay), b2=self.beta2)
 
+    def image_data(
+        self, model: Classifier, pixels: np.ndarray, targets: Classes | None, key: Array, ids: Ids
+    ) -> dict[str, np.ndarray]:
+        """More arrays for `task.data`, with a row for each image, that are made on the host."""
+        return {}
+
     def explain(
         self,
         model: Classifier,
@@ -224,6 +230,7 @@ class MaskMethod(FixedStepMethod):
             raise ValueError("mask_init must lie in [0, 1].")
 
         data = {"start": np.broadcast_to(start, shape if start.ndim else len(pixels))}
+        data |= self.image_data(model, pixels, targets, key, ids)
         method, tasks = self.tasks_for(model, pixels, targets, key, ids, data)
         result = method.run_tasks(
             model, tasks, self.steps or 0, noise_samples, key, ids, progress, chunk_size

@@ -17,6 +17,7 @@ from jaxperturb.engine.method import Terms
 from jaxperturb.engine.settings import PerImage, Range, Samples, Settings, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.explain.explanation import Drawn, Explanation
+from jaxperturb.explain.grad_cam import grad_cam
 from jaxperturb.explain.mask_method import (
     PUBLISHED_SIDE,
     Beta2,
@@ -31,6 +32,7 @@ from jaxperturb.explain.mask_method import (
 )
 from jaxperturb.explain.odds_scale import prefers_blank
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.grids import Grids
 from jaxperturb.model.heads import Head
 from jaxperturb.ops.filters import blend, gaussian_blur, min_max_scale, resize
 from jaxperturb.ops.noise import normal
@@ -65,6 +67,7 @@ class MeaningfulPerturbation(MaskMethod):
 
     The fields are settings of `meaningful_perturbation`, which documents them. They default to the
     published values. Use `init`, `draw` and `step` on one image, under your own `jit` or `vmap`.
+    There `guide` has no effect.
 
     Example:
         >>> import jax
@@ -89,6 +92,7 @@ class MeaningfulPerturbation(MaskMethod):
     blur_sigma: float = static(default=5.0)
     blur_size: int | None = static(default=11)
     mask_blur: float = static(default=0.0)
+    guide: float = 0.0
 
     def mask_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         size = self.mask_size
@@ -96,6 +100,31 @@ class MeaningfulPerturbation(MaskMethod):
 
     def has_noise(self) -> bool:
         return bool(np.any(self.noise_std)) or self.fill == "noise"
+
+    def image_data(
+        self, model: Classifier, pixels: np.ndarray, targets: Classes | None, key: Array, ids: Ids
+    ) -> dict[str, np.ndarray]:
+        shape = pixels.shape[1:]
+        # A regression's mask is to keep the value, and Grad-CAM shows only what raises it.
+        if not self.guide or model.head(shape).needs_scale or not Grids(model, shape).has_any:
+            return {}
+        found = grad_cam(model, pixels, targets, key=key, ids=ids)
+        return {"cam": np.where(np.asarray(found.empty)[:, None, None], 1, found.mask)}
+
+    def _support(self, task: Task) -> Array:
+        """For each value of the mask, 1 where Grad-CAM is highest and 1 − `guide` where it is 0."""
+        height, width = self.mask_shape(task.image.shape)
+        if "cam" not in task.data:
+            return jnp.ones((height, width), task.image.dtype)
+        return 1 - self.guide * (1 - resize(task.data["cam"], (height, width)))
+
+    def start(self, task: Task, key: Array) -> Array:
+        mask = super().start(task, key)
+        if (
+            "cam" not in task.data or task.data["start"].ndim
+        ):  # a mask that was given stays as it is
+            return mask
+        return self.marked(self.marked(mask) * jnp.sqrt(self._support(task)))
 
     def _fills(self, model: Classifier, image: Array) -> list[Array]:
         """The fill, or for "auto" the two that it chooses from."""
@@ -147,11 +176,14 @@ class MeaningfulPerturbation(MaskMethod):
         return jax.nn.sigmoid(-log_odds if preserves else log_odds)
 
     def penalty(self, params: Array, task: Task) -> tuple[Array, Terms]:
-        l1, tv = losses.l1(self.marked(params)), losses.total_variation(params, self.tv_beta)
+        cost = 1 / self._support(task)
+        l1 = losses.l1(self.marked(params) * (cost / cost.mean()))
+        tv = losses.total_variation(params, self.tv_beta)
         return self.l1 * l1 + self.tv * tv, {"l1": l1, "tv": tv}
 
     def finish(self, params: Array, task: Task) -> Drawn:
-        saliency = min_max_scale(self.upsample(self.marked(params), task))
+        supported = self.marked(params) * self._support(task)
+        saliency = min_max_scale(self.upsample(supported, task))
         return self.drawn(params, saliency, jnp.clip(self.mix(params, task, None), 0, 1), task)
 
 
@@ -164,8 +196,9 @@ def presets(size: Sequence[int]) -> Presets:
         "blur_sigma": max(2.0, 10 * scale),
         "mask_blur": max(1.0, 2 * scale),
         "jitter": round(4 * scale),
+        "guide": 0.0 if is_small(size) else 0.95,
     }
-    fine = default | {"l1": 1.5, "tv": 10.0}
+    fine = default | {"l1": 1.5, "tv": 10.0, "guide": 0.0}
     published = MeaningfulPerturbation.defaults()
     published |= {"steps": 100, "mask_init": "ones", "decay": 0.0}
     authors = published | {
@@ -208,6 +241,7 @@ def meaningful_perturbation(
     blur_size: Annotated[int, Range(1, 1201)] | None = None,
     mask_blur: Sigma | None = None,
     jitter: Jitter | None = None,
+    guide: Annotated[float, Range(0, 0.999)] | None = None,
     relative: bool = True,
     key: Key = 0,
     ids: Ids | None = None,
@@ -247,6 +281,9 @@ def meaningful_perturbation(
         blur_size: The odd side of that blur's kernel. By default it reaches out to 3σ.
         mask_blur: σ of a blur on the upsampled mask, in pixels.
         jitter: The image moves under the mask by up to this many pixels.
+        guide: How far Grad-CAM steers the mask toward this class. A pixel without its evidence
+            costs 1 / (1 − guide) times as much as one with the most. 0 turns that off, as does a
+            model that has no layer for Grad-CAM, or a regression.
         relative: Where the fill alone still has the class, count only what the image adds to it.
         key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
         ids: (N,) whole numbers below 2**32. By default the images' positions.

@@ -144,6 +144,11 @@ class Grids:
                 ancestors.update(step.inputs)
         return ancestors
 
+    @property
+    def has_any(self) -> bool:
+        """Whether any layer is a grid of positions, as Grad-CAM needs."""
+        return any(self.of(layer) for layer in self.layers)
+
     def default_layer(self) -> Layer:
         """The last layer that is a grid, and whose positions still affect the logits."""
         candidates = [layer for layer in self.layers if self.of(layer)]

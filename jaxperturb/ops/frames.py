@@ -63,6 +63,21 @@ class Frame:
         """
         raise NotImplementedError
 
+    def blend(self, mask: Array, coefficients: Array, fill: Array) -> Array:
+        """Synthesise mask·coefficients + (1 − mask)·fill, with one mask for all colours.
+
+        Args:
+            mask: Values of the frame's `shape`.
+            coefficients: (C, *shape) floats.
+            fill: (C, *shape) floats, or (1, *shape) for all colours.
+
+        Returns:
+            The (H, W, C) image.
+        """
+        # The gradient of a broadcast mask would be a sum that is slow on a CPU.
+        masks = jnp.stack([mask] * len(coefficients))
+        return self.synthesise(masks * coefficients + (1 - masks) * fill)
+
     def split(self, coefficients: ArrayLike) -> list[Array]:
         """Take coefficients apart by scale.
 

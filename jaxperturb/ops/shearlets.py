@@ -5,15 +5,17 @@ FFST (Häuser and Steidl, 2014). Their squares sum to 1 at any size, which makes
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxperturb.ops.backend import default_device, is_gpu
 from jaxperturb.ops.frames import Frame
-from jaxperturb.ops.windows import Pair
+from jaxperturb.ops.windows import Pair, total
 
 MOST_SCALES = 6
 
@@ -95,3 +97,48 @@ class Shearlets(Frame):
         bands = jnp.fft.rfft2(self._checked(coefficients))
         spectrum = (bands * _spectra(self.size, self.scales)[None]).sum(1)
         return jnp.moveaxis(jnp.fft.irfft2(spectrum, self.size), 0, 2)
+
+    def blend(self, mask: Array, coefficients: Array, fill: Array) -> Array:
+        if is_gpu(default_device()):
+            return super().blend(mask, coefficients, fill)
+        return _blend_by_band(self, mask, self._checked(coefficients), fill)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _blend_by_band(frame: Shearlets, mask: Array, coefficients: Array, fill: Array) -> Array:
+    """`blend`, with one band at a time in the CPU's cache."""
+    spectra = jnp.asarray(_spectra(frame.size, frame.scales))
+
+    def add_band(band: Array, total: Array) -> Array:
+        kept = mask[band][None]
+        mixed = kept * coefficients[:, band] + (1 - kept) * fill[:, band]
+        return total + spectra[band][None] * jnp.fft.rfft2(mixed)
+
+    zeros = jnp.zeros(
+        (len(coefficients), *spectra.shape[1:]), jnp.result_type(mask, coefficients, fill, 1j)
+    )
+    spectrum = lax.fori_loop(0, len(mask), add_band, zeros)
+    return jnp.moveaxis(jnp.fft.irfft2(spectrum, frame.size), 0, 2)
+
+
+def _blend_forward(frame: Shearlets, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _blend_by_band(frame, *arrays), arrays
+
+
+def _blend_backward(frame: Shearlets, arrays: tuple[Array, ...], gradient: Array) -> tuple:
+    """The transpose of the synthesis is the analysis."""
+    mask, coefficients, fill = arrays
+    spectra = jnp.asarray(_spectra(frame.size, frame.scales))
+    spectrum = jnp.fft.rfft2(jnp.moveaxis(gradient, 2, 0))
+
+    def of_band(band: Array) -> tuple[Array, Array, Array]:
+        slope, kept = jnp.fft.irfft2(spectra[band][None] * spectrum, frame.size), mask[band][None]
+        of_mask = total(list(slope * (coefficients[:, band] - fill[:, band])))
+        of_fill = (1 - kept) * (slope if len(fill) > 1 else slope.sum(0, keepdims=True))
+        return of_mask, kept * slope, of_fill
+
+    of_mask, *others = lax.map(of_band, jnp.arange(len(mask)))
+    return of_mask, *(other.swapaxes(0, 1) for other in others)
+
+
+_blend_by_band.defvjp(_blend_forward, _blend_backward)

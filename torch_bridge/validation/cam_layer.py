@@ -11,12 +11,6 @@ from torch_bridge.reference.grad_cam import CamLayer
 from torch_bridge.validation.passes import unwrapped
 
 
-def has_grid(model: Classifier) -> bool:
-    """Return whether any layer has a grid of positions, as Grad-CAM needs."""
-    grids = Grids(model)
-    return any(grids.of(layer) for layer in model.layers())
-
-
 def default_cam_layer(model: Classifier) -> tuple[str, int, Callable[[Tensor], Tensor]]:
     """Describe Grad-CAM's default layer in PyTorch's terms.
 

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from jaxperturb import Classifier, MeaningfulPerturbation, PixelMask, State, grad_cam
 from jaxperturb.explain.mask_method import MaskMethod
+from jaxperturb.model.grids import Grids
 from jaxperturb.types import PyTree
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error, typical_error
 from torch_bridge.validation.binary import symmetric_logits
-from torch_bridge.validation.cam_layer import cam_keywords, has_grid
+from torch_bridge.validation.cam_layer import cam_keywords
 from torch_bridge.validation.parity import METHOD_TOLERANCE
 
 
@@ -99,7 +100,8 @@ def replay_mask_method(
         "mask_init": pixels.new_tensor(starts),
         "offsets": None if noise.offset is None else torch.tensor(noise.offset),
     }
-    del settings["relative"]  # the references do not have this setting
+    for name in ("relative", "guide"):  # the references do not have these settings
+        settings.pop(name, None)
     if isinstance(method, PixelMask):
         result = reference.pixel_mask(
             module, pixels, classes, draws=replayed(noise.draws), **settings
@@ -163,5 +165,5 @@ def explanation_checks(
         # With the log objective and light penalties, the network dominates the gradient.
         method = replace(method, objective="log", l1=1e-4, tv=1e-4, jitter=1)
         yield from _mask_checks(name, method, model, module, images, tolerance)
-    if has_grid(model):
+    if Grids(model).has_any:
         yield _grad_cam_check(model, module, images)

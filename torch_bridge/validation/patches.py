@@ -11,12 +11,13 @@ from torch import nn
 
 from jaxperturb import Classifier, State, apply_patch, locate_patch
 from jaxperturb.attack.patch import PatchMethod, patch_sides
+from jaxperturb.model.grids import Grids
 from jaxperturb.types import PyTree
 from torch_bridge import reference
 from torch_bridge.conversion.modules import pixels_for
 from torch_bridge.report import Check, Results, largest_error
 from torch_bridge.validation.binary import symmetric_logits
-from torch_bridge.validation.cam_layer import cam_keywords, has_grid
+from torch_bridge.validation.cam_layer import cam_keywords
 from torch_bridge.validation.parity import METHOD_TOLERANCE
 
 _LR = 0.05
@@ -102,5 +103,5 @@ def patch_checks(
     yield Check("patch loss", largest_error(ours["loss"], theirs["loss"]), METHOD_TOLERANCE)
     update_error = float(np.abs(ours["patch"] - theirs["patch"]).mean() / _LR)
     yield Check("patch update", update_error, tolerance)
-    if min(images.shape[1:3]) >= _SMALLEST_IMAGE_SIDE and has_grid(model):
+    if min(images.shape[1:3]) >= _SMALLEST_IMAGE_SIDE and Grids(model).has_any:
         yield _localisation_check(model, module, images)
