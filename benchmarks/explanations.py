@@ -49,7 +49,8 @@ def mosaics(test: Photographs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def explainer(name: str) -> Callable[..., jp.Explanation]:
     method, _, preset = name.partition(" ")
-    return partial(find_explainer(method).call, **({"preset": preset} if preset else {}))
+    call = find_explainer(method).call
+    return partial(call, preset=preset) if preset else call
 
 
 def on_mosaics(model: jp.Classifier, test: Photographs, names: Sequence[str], count: int) -> None:
@@ -70,7 +71,8 @@ def on_photographs(
     model: jp.Classifier, test: Photographs, options: argparse.Namespace
 ) -> jp.Comparison:
     """Print the scores and their paired differences, and the seconds, compilation included."""
-    paths, images, labels = (column[: options.count] for column in test)
+    rows = slice(options.count)
+    paths, images, labels = test.paths[rows], test.images[rows], test.labels[rows]
     listed = json.loads((options.images / "boxes.json").read_bytes())
     seconds: dict[str, float] = {}
 

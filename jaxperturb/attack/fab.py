@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -18,6 +18,7 @@ from jaxperturb.engine.method import State, strongly_typed
 from jaxperturb.engine.settings import Samples, Steps
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.ops.backend import default_device, is_gpu
 from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.levels import least_level
 from jaxperturb.pytrees import pytree
@@ -29,6 +30,7 @@ _OVERSHOOT, _MOST_BIAS = 1.05, 0.1
 _RETREAT = 0.9
 # Each round fills at least one more value up to its bound, and usually most of those that remain.
 _NEWTON_ROUNDS = 12
+_SETTLED = 1e-5
 _TINY = 1e-8
 
 
@@ -46,13 +48,30 @@ def _lengths(slopes: Array, room: Array, needed: Array, norm: str) -> Array:
 
     speeds = slopes if norm == "l2" else jnp.ones_like(slopes)
 
-    def improve(_: Array, time: Array) -> Array:
+    def improve(time: Array) -> Array:
         """The gain is concave in the time, so Newton's method comes up to it from below."""
         gained = materialize(slopes * jnp.minimum(time * speeds, room)).sum()
         rate = materialize(jnp.where(time * speeds < room, slopes * speeds, 0)).sum()
         return time + jnp.where(rate > 0, (needed - gained) / rate, 0)
 
-    return jnp.minimum(lax.fori_loop(0, _NEWTON_ROUNDS, improve, jnp.float32(0)) * speeds, room)
+    return jnp.minimum(_settled(improve) * speeds, room)
+
+
+def _settled(improve: Callable[[Array], Array]) -> Array:
+    """Improve a time from 0 until it stops rising. A GPU would wait for the host to decide that."""
+    zero = jnp.float32(0)
+    if is_gpu(default_device()):
+        return lax.fori_loop(0, _NEWTON_ROUNDS, lambda _, time: improve(time), zero)
+
+    def is_rising(carry: tuple[Array, Array, Array]) -> Array:
+        rounds, before, time = carry
+        return (rounds < _NEWTON_ROUNDS) & (time > before * (1 + _SETTLED))
+
+    def one_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rounds, _, time = carry
+        return rounds + 1, time, improve(time)
+
+    return lax.while_loop(is_rising, one_round, (jnp.int32(1), zero, improve(zero)))[2]
 
 
 def move_onto_plane(x: Array, normal: Array, rise: Array, norm: str) -> Array:

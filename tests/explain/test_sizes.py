@@ -7,7 +7,7 @@ import pytest
 
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.saliency_maps import CONTENDERS
+from jaxperturb.explain.controls import centre_maps
 from jaxperturb.explain.explanation import Empty
 from tests.helpers import assert_close
 
@@ -22,7 +22,7 @@ def _constant(x):
 def digits(shared, mnist):
     model = tb.load(shared / "golden/gabor_lenet_mnist.pth.tar")
     images, labels = mnist.images[5000:5016] / np.float32(255), mnist.labels[5000:5016]
-    centre = CONTENDERS["centre"].explain(model, images, labels, None)
+    centre = centre_maps((28, 28), len(images))
     return model, images, labels, jp.score_maps(model, images, centre, labels, steps=8)
 
 
