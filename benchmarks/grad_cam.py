@@ -12,10 +12,19 @@ import jaxperturb as jp
 from benchmarks.case import OURS, Call, Case, Contender, Output, require_close
 from benchmarks.tuning import VARIANTS, Tuner
 from benchmarks.workload import Workload
+from jaxperturb.explain.grad_cam import CamVariant
 from torch_bridge import reference
 from torch_bridge.conversion.precision import full_float32
 from torch_bridge.reference.grad_cam import CamLayer
 from torch_bridge.validation.cam_layer import default_cam_layer
+
+# The peer's class for each variant.
+PEERS: dict[CamVariant, str] = {
+    "grad-cam": "GradCAM",
+    "grad-cam++": "GradCAMPlusPlus",
+    "hires-cam": "HiResCAM",
+    "layer-cam": "LayerCAM",
+}
 
 
 def _find_layer(workload: Workload, module: nn.Module) -> CamLayer:
@@ -47,29 +56,29 @@ def reference_contenders(
     return {name: partial(set_up, tune) for name, tune in VARIANTS.items() if name != "compiled"}
 
 
-def grad_cam(workload: Workload, count: int) -> Case:
+def grad_cam(workload: Workload, count: int, variant: CamVariant = "grad-cam") -> Case:
+    """The references are for plain Grad-CAM, so the other variants have only the peer."""
     count = workload.count or count
     images = workload.images(count)
     pixels = workload.tensor(images)
 
     def ours() -> Output:
-        return jp.grad_cam(workload.model, images).saliency
+        return jp.grad_cam(workload.model, images, variant=variant).saliency
 
     def set_up_peer() -> Call:
-        from pytorch_grad_cam import GradCAM
+        import pytorch_grad_cam
 
         module = copy.deepcopy(workload.module).requires_grad_()  # it fails on frozen weights
         where = _find_layer(workload, module)
-        explainer = GradCAM(module, [where["layer"]], reshape_transform=where["to_map"])
+        peer = getattr(pytorch_grad_cam, PEERS[variant])
+        explainer = peer(module, [where["layer"]], reshape_transform=where["to_map"])
         return _like_ours(lambda: explainer(pixels, None), pixels)
 
     def check(maps: dict[str, Output]) -> None:
         for name, saliency in maps.items():
             require_close(f"{name}'s map", saliency, maps[OURS], 1e-2)
 
-    contenders = {
-        OURS: lambda: ours,
-        **reference_contenders(workload, reference.grad_cam, images),
-        "pytorch-grad-cam": set_up_peer,
-    }
+    contenders: dict[str, Contender] = {OURS: lambda: ours, "pytorch-grad-cam": set_up_peer}
+    if variant == "grad-cam":
+        contenders |= reference_contenders(workload, reference.grad_cam, images)
     return Case(f"{count} image(s)", count, contenders, check)

@@ -11,6 +11,7 @@ from benchmarks.case import OURS, Case, Output, after_conversion, require_close,
 from benchmarks.workload import Workload
 from torch_bridge import reference
 from torch_bridge.validation.explanations import replay_mask_method
+from torch_bridge.validation.frames import reference_settings
 
 
 def _mask_case(
@@ -64,3 +65,28 @@ def meaningful(workload: Workload, count: int, samples: int, steps: int) -> Case
     method = jp.MeaningfulPerturbation()
     in_torch = partial(reference.meaningful_perturbation, std=std)
     return _mask_case(workload, method, jp.meaningful_perturbation, in_torch, count, samples, steps)
+
+
+def frame_mask(workload: Workload, method: jp.WaveletMask | jp.ShearletMask, steps: int) -> Case:
+    """WaveletX or ShearletX on one image, with the published 16 samples."""
+    steps, samples = workload.steps or steps, 16
+    images = workload.images(workload.count or 1)
+    pixels = workload.tensor(images)
+    targets = workload.module(pixels).argmax(1)
+    explain = jp.wavelet_mask if isinstance(method, jp.WaveletMask) else jp.shearlet_mask
+    settings = reference_settings(method) | {"steps": steps, "noise_samples": samples}
+
+    def ours() -> Output:
+        return explain(workload.model, images, preset="published", **settings).history
+
+    def theirs(module: nn.Module) -> dict[str, Tensor]:
+        history = reference.frame_mask(module, pixels, targets, **settings).history
+        return {name: values.cpu() for name, values in history.items()}
+
+    def check(histories: dict[str, Output]) -> None:
+        for name, history in histories.items():  # each draws its own noise
+            require_close(f"{name}'s loss", history["loss"], histories["plain"]["loss"], 0.05)
+
+    work = f"{len(images)} image(s) × {samples} sample(s) × {steps} steps"
+    contenders = {OURS: after_conversion(workload, ours), **torch_contenders(workload, theirs)}
+    return Case(work, len(images) * samples * steps, contenders, check)

@@ -23,6 +23,7 @@ RED, GREEN = np.zeros((2, 16, 16), bool)
 RED[2:6, 2:6] = GREEN[9:13, 10:14] = True
 IMAGE = np.stack([RED, GREEN, 0 * RED], 2)[None].astype(np.float32)
 EXPLAINERS = [jp.grad_cam, jp.meaningful_perturbation, jp.pixel_mask, jp.extremal_perturbation]
+EXPLAINERS += [jp.integrated_gradients, jp.occlusion, partial(jp.rise, cells=4)]
 
 
 def network(weight, bias, *ending):
@@ -162,3 +163,10 @@ def test_the_margin_is_positive_exactly_where_the_label_holds(seed, head):
         margin = head.label_margin(jax.numpy.asarray(logits), label)
         assert (margin > 0) == head.agrees(logits, label)
         assert head.label_log_odds(jax.numpy.asarray(logits), label) <= margin + 1e-6
+
+
+@pytest.mark.parametrize("explain", [jp.wavelet_mask, jp.shearlet_mask])
+@pytest.mark.parametrize(("task", "target"), [("binary", None), ("multilabel", "green")])
+def test_masks_on_coefficients_keep_the_outputs_own_evidence(request, explain, task, target):
+    kept = np.asarray(explain(request.getfixturevalue(task), IMAGE, target).perturbed[0])
+    assert kept[GREEN, 1].mean() > 2 * kept[RED, 0].mean() + 0.2

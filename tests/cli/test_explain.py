@@ -174,3 +174,26 @@ def test_the_demo_finds_the_tie(cli, table):
         assert row["target_name"].startswith("bow tie")
         saliency = np.load(f"demo/{method}/arrays/{row['name']}.npz")["saliency"]
         assert saliency[135:, 65:165].mean() > 3 * saliency[:135].mean()
+
+
+def test_several_methods_are_compared_as_in_python(cli, photo, table, model, model_file, tmp_path):
+    files = [photo(f"photos/{name}.png", seed) for seed, name in enumerate("abc")]
+    command = ["explain", "photos", "--model", model_file, "--method", "layer-cam, occlusion"]
+    output = cli(*command, "--window", 10, "--target", 3, "--out", "run")
+    lines = table("run/comparison.csv")
+    assert [line["method"] for line in lines] == ["layer-cam", "occlusion", "random", "centre"] * 3
+    images = jp.load_images(files, model)
+    scores = jp.score_maps(model, images, jp.occlusion(model, images, 3, window=10))
+    assert_close([float(line["deletion"]) for line in lines[1::4]], scores.deletion, 1e-3)
+    assert f"{scores.deletion.mean():.3f} ±" in output
+    assert "occlusion − layer-cam" in (tmp_path / "run/comparison.md").read_text("utf-8")
+    assert (tmp_path / "run/comparison.pdf").read_bytes().startswith(b"%PDF")
+    layer_cam = jp.grad_cam(model, images, 3, variant="layer-cam").saliency
+    assert_close(jp.load_run("run").arrays(2)["saliency"][0], layer_cam[2], 1e-3)
+
+    cli(*command, "--window", 10, "--target", 3, "--out", "run")
+    assert table("run/comparison.csv") == lines
+    assert "is not a setting" in cli(*command, "--masks", 5, code=2)
+    cli(*command, "--target", 3, "--out", "run", code=2)
+    cli(*command[:-1], "layer-cam", "--out", "run", "--overwrite")
+    assert not list((tmp_path / "run").glob("comparison*"))

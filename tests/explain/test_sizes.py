@@ -94,3 +94,14 @@ def test_both_games_add_up(model, images):
 
     both = distortion("preservation", start) + distortion("deletion", 1 - start)
     assert_close(distortion("both", start), both)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_the_default_mask_tells_two_classes_in_one_photograph_apart(resnet18, photographs):
+    """The third and fourth photographs show a Shetland sheepdog and a soup bowl."""
+    dog, soup = jp.load_images(photographs[2:4], resnet18)[:, :, 56:168]
+    image = np.hstack([dog, soup])[None].repeat(2, 0)
+    saliency = jp.meaningful_perturbation(resnet18, image, [230, 809], steps=20).saliency
+    on_the_left = saliency[..., :112].sum((1, 2)) / saliency.sum((1, 2))
+    assert on_the_left[0] > 0.8 and on_the_left[1] < 0.2

@@ -1,7 +1,6 @@
 import jax
 import numpy as np
 import pytest
-import pywt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +15,7 @@ SIZES = st.tuples(st.integers(1, 40), st.integers(1, 40))
 @settings(max_examples=8)
 @given(SIZES, st.integers(1, 5), st.sampled_from([1, 2, 3, 10]), st.sampled_from([1, 3]))
 def test_wavelets_equal_pywavelets_and_invert(size, levels, order, channels):
+    pywt = pytest.importorskip("pywt")
     image, wavelets = random_array(*size, channels), jp.Wavelets(size, levels, order)
     coefficients = jax.jit(wavelets.analyse)(image)
     low, *details = pywt.wavedec2(np.moveaxis(image, 2, 0), f"db{order}", "zero", levels)

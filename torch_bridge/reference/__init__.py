@@ -7,6 +7,7 @@ function of the same name in `jaxperturb`.
 
 from torch_bridge.reference.attacks import AttackResult, apgd, fool, pgd
 from torch_bridge.reference.extremal import extremal_perturbation
+from torch_bridge.reference.frames import frame_mask
 from torch_bridge.reference.gabor import GaborLayer
 from torch_bridge.reference.grad_cam import grad_cam
 from torch_bridge.reference.masks import MaskResult, meaningful_perturbation, pixel_mask
@@ -21,6 +22,7 @@ __all__ = [
     "apgd",
     "extremal_perturbation",
     "fool",
+    "frame_mask",
     "grad_cam",
     "locate_patch",
     "meaningful_perturbation",

@@ -37,7 +37,7 @@ def _blur(images: Tensor, sigma: float, size: int | None = None) -> Tensor:
     return gaussian_blur(images, sigma, radius, "reflect")
 
 
-def _optimize_mask(
+def optimize_mask(
     mask: Tensor,
     terms_at: Callable[[int], dict[str, Tensor]],
     steps: int,
@@ -70,7 +70,7 @@ def _optimize_mask(
     return history, gradient
 
 
-def _log_probabilities(model: Model, batch: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def log_probabilities(model: Model, batch: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Return log p and log(1 − p) of the targets, each (N, S), for (N, S, C, H, W) images."""
     logs = model(batch.flatten(0, 1)).log_softmax(1).unflatten(0, batch.shape[:2])
     index = targets.view(-1, 1, 1).expand(*batch.shape[:2], 1)
@@ -130,7 +130,7 @@ def pixel_mask(
     log_goal = images.new_tensor(-math.inf if game == "deletion" else 0.0)
     if game == "preservation" and not maximize_label:
         with torch.no_grad():
-            log_goal, _ = _log_probabilities(model, images[:, None], targets)
+            log_goal, _ = log_probabilities(model, images[:, None], targets)
 
     def fill(step: int) -> Tensor:
         """Return what replaces the image where the mask is 0."""
@@ -149,7 +149,7 @@ def pixel_mask(
         # A clamp with a gradient of 1 on the bounds, which only some versions of PyTorch have.
         clamped = blend.detach().clamp(0, 1)
         blend = torch.where(clamped == blend, blend, clamped)
-        log_p, log_not_p = _log_probabilities(model, blend, targets)
+        log_p, log_not_p = log_probabilities(model, blend, targets)
         p = log_p.exp()
         if objective != "log":
             distortion = (log_goal.exp() - p).square().mean(1)
@@ -169,7 +169,7 @@ def pixel_mask(
             "tv": variation,
         }
 
-    history, gradient = _optimize_mask(mask, terms_at, steps, lr, beta2, decay, gradient_blur)
+    history, gradient = optimize_mask(mask, terms_at, steps, lr, beta2, decay, gradient_blur)
     final = mask.detach()
     saliency = final if game == "preservation" else 1 - final
     return MaskResult(final, saliency, history, gradient)
@@ -231,7 +231,7 @@ def meaningful_perturbation(
             replacement = replacement + image_std * normal(fill_draws, step)
         blend = keep * _shifted(images, shifts) + (1 - keep) * replacement
         noisy = blend + noise_std * std * normal(draws, step)
-        log_p, log_not_p = _log_probabilities(model, noisy, targets)
+        log_p, log_not_p = log_probabilities(model, noisy, targets)
         p = log_p.exp().mean(1)
         if game == "deletion":
             distortion = -log_not_p.mean(1) if objective == "log" else p
@@ -254,7 +254,7 @@ def meaningful_perturbation(
             "tv": variation,
         }
 
-    history, gradient = _optimize_mask(mask, terms_at, steps, lr, beta2, decay)
+    history, gradient = optimize_mask(mask, terms_at, steps, lr, beta2, decay)
     fine = upsample(mask.detach())[:, 0]
     low, high = fine.amin((1, 2), keepdim=True), fine.amax((1, 2), keepdim=True)
     saliency = (high - fine if game == "deletion" else fine - low) / (high - low)

@@ -8,6 +8,7 @@ from torch_bridge.report import Check
 from torch_bridge.validation.attacks import attack_checks
 from torch_bridge.validation.explanations import explanation_checks
 from torch_bridge.validation.extremal import extremal_checks
+from torch_bridge.validation.frames import frame_checks
 from torch_bridge.validation.gabor import gabor_checks
 from torch_bridge.validation.parity import exact, pixel_module, without_ties
 from torch_bridge.validation.patches import patch_checks
@@ -41,7 +42,7 @@ def check_methods(
     images = without_ties(images)
     checks: list[Check] = []
     with exact(module):
-        for suite in explanation_checks, extremal_checks, attack_checks, patch_checks:
+        for suite in explanation_checks, frame_checks, extremal_checks, attack_checks, patch_checks:
             checks += suite(softmax_model, torch_model, images, gradient_tolerance)
         checks += gabor_checks()
     return checks

@@ -29,7 +29,7 @@ def _gradient_between(before: State, after: State) -> Array:
 
 
 @partial(jax.jit, static_argnames=("steps", "samples"))
-def _record(
+def record(
     method: MaskMethod, model: Classifier, images: Array, starts: Array, steps: int, samples: int
 ) -> tuple[dict[str, Array], Array, PyTree]:
     """Run the method, and return its results, its targets and the noise that it drew.
@@ -54,6 +54,7 @@ def _record(
             "gradient": gradients[-1],
             "mask": final.mask,
             "saliency": final.saliency,
+            "perturbed": final.perturbed,
         }
         return results, state.task.target, noise
 
@@ -86,7 +87,7 @@ def replay_mask_method(
         starts = np.random.default_rng(0).uniform(0.6, 0.95, shape).astype(np.float32)
     else:
         starts = np.full(shape, mask_init, np.float32)
-    ours, targets, noise = jax.device_get(_record(method, model, images, starts, steps, samples))
+    ours, targets, noise = jax.device_get(record(method, model, images, starts, steps, samples))
 
     def replayed(draws: np.ndarray | None) -> Tensor | None:
         return None if draws is None else pixels_for(module, draws)
@@ -133,12 +134,19 @@ def _mask_checks(
     tolerance: float,
 ) -> Iterator[Check]:
     ours, theirs = replay_mask_method(method, model.frozen(), module, images, steps=1, samples=1)
-    for term in ("loss", "l1", "tv"):
+    yield from step_checks(name, ours, theirs, method.lr, tolerance)
+
+
+def step_checks(
+    name: str, ours: Results, theirs: Results, lr: float, tolerance: float
+) -> Iterator[Check]:
+    """Compare the terms, the gradient and the update of a mask's first step."""
+    for term in filter(ours.__contains__, ("loss", "l1", "tv", "spatial")):
         yield Check(f"{name} {term}", largest_error(ours[term], theirs[term]), METHOD_TOLERANCE)
     yield Check(f"{name} gradient", typical_error(ours["gradient"], theirs["gradient"]), tolerance)
     # Adam's first step follows the gradient's sign, so a few entries near 0 go the other way.
     # That is why the mean difference counts here, and not the largest.
-    update_error = float(np.abs(ours["mask"] - theirs["mask"]).mean() / method.lr)
+    update_error = float(np.abs(ours["mask"] - theirs["mask"]).mean() / lr)
     yield Check(f"{name} update", update_error, tolerance)
 
 
