@@ -10,6 +10,11 @@ EXTRAS ?= dev$(if $(CUDA),$(comma)$(CUDA))
 # The extras are in its name, so that other extras install again.
 INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
+# httpcore2 2.19 overflows on a timeout of over 24 days, and then no weights can be downloaded.
+ifeq ($(shell [ "$${HF_HUB_ETAG_TIMEOUT:-0}" -gt 86400 ] && echo long),long)
+export HF_HUB_ETAG_TIMEOUT := 86400
+endif
+
 .PHONY: install demo test test-slow test-as-gpu test-docs test-wheel lint benchmark gpu-compile gpu-report
 
 install: $(INSTALLED)

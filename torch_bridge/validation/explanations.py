@@ -122,6 +122,7 @@ def replay_mask_method(
         "mask": result.mask,
         "saliency": result.saliency,
     }
+    del ours["perturbed"]
     return ours, {name: tensor.cpu().numpy() for name, tensor in theirs.items()}
 
 
