@@ -1,7 +1,7 @@
 """Our attacks beside pyautoattack and Foolbox, for strength and speed, on the same images.
 
-Each contender runs once. Ours are compiled first, in a short run. Every example
-is checked against its radius and judged by the PyTorch module.
+Ours run twice, and the first call includes compilation. Every example is checked against its
+radius and judged by the PyTorch module.
 """
 
 import argparse
@@ -21,7 +21,6 @@ from benchmarks.tables import print_table
 from benchmarks.workload import torch_device
 from jaxperturb.attack.norms import AnyNormName
 from jaxperturb.cli.options import fractions
-from jaxperturb.types import PyTree
 from torch_bridge.conversion.precision import full_float32
 
 PEER = "pyautoattack"
@@ -81,17 +80,16 @@ def curves(
     radii: Sequence[float],
     *,
     with_peer: bool,
+    repeats: bool,
 ) -> Iterator[list[str]]:
     """Yield a row for each attack. "auto" and "autoattack" share the peer's standard version."""
     peers: dict[str, tuple[float, Tensor]] = {}
     for attack in attacks:
-        run = partial(jp.robustness, case.model, attack=attack, norm=norm)
-        brief: PyTree = {} if attack == "square" else {"steps": 1}
-        brief |= {} if attack in PARTS[:3] else {"queries": 1}
-        run(case.images[::-1], case.labels[::-1], eps=min(radii) / 100, **brief)
-        seconds, curve = timed(partial(run, case.images, case.labels, eps=radii))
+        run = partial(jp.robustness, case.model, case.images, case.labels, attack=attack)
+        first_seconds, curve = timed(partial(run, eps=radii, norm=norm))
+        seconds = timed(partial(run, eps=radii, norm=norm))[0] if repeats else first_seconds
         ours = _survivors(case, tb.to_batch(curve.adversarial), norm, radii)
-        row = [attack, ours, f"{seconds:.1f}"]
+        row = [attack, ours, f"{first_seconds:.1f}", f"{seconds:.1f}" if repeats else ""]
         if with_peer:
             version = attack if attack in PARTS else "standard"
             if version not in peers:
@@ -147,6 +145,7 @@ def main() -> None:
     add("--norms", nargs="+", choices=ORDERS, default=["linf"])
     add("--attacks", nargs="+", choices=["auto", "autoattack", *PARTS], default=["auto"])
     add("--no-peer", action="store_true")
+    add("--once", action="store_true", help="compare with our first call, and make no second")
     options = parser.parse_args()
     match_frameworks()
     case = subject(options.network, options.data, options.weights, options.count)
@@ -158,8 +157,15 @@ def main() -> None:
         print_table(["Norm", "Attack", "Median distance", "Seconds"], rows)
     else:
         for norm in options.norms:
-            found = curves(case, options.attacks, norm, radii, with_peer=not options.no_peer)
-            print_table(["Attack", "Survivors", "Seconds", PEER, "Seconds"], found)
+            found = curves(
+                case,
+                options.attacks,
+                norm,
+                radii,
+                with_peer=not options.no_peer,
+                repeats=not options.once,
+            )
+            print_table(["Attack", "Survivors", "First call", "Seconds", PEER, "Seconds"], found)
 
 
 if __name__ == "__main__":

@@ -45,13 +45,6 @@ _AUTO: _Recipe = (
     ("apgd-t", {}, 0.75),
     ("square", {}, 0.75),
 )
-# In L2 and L1, FAB gets round flat regions on which the others show no progress at all.
-_AUTO_WITH_FAB: _Recipe = (
-    *_AUTO[:2],
-    ("fab-t", {"steps": 20, "target_classes": 3}, 0),
-    *_AUTO[2:],
-    ("fab-t", {}, 0.5),
-)
 _STANDARD: _Recipe = (("apgd-ce", {}, 0), ("apgd-t", {}, 0), ("fab-t", {}, 0), ("square", {}, 0))
 _STANDARD_L1: _Recipe = (
     ("apgd-ce", {"restarts": 5}, 0),
@@ -77,13 +70,13 @@ def as_list(attack: AttackChoice | Sequence[AttackChoice]) -> list[AttackChoice]
 
 
 def _recipe(name: str, norm: str, is_stochastic: bool) -> _Recipe:
+    standard = _STANDARD_L1 if norm == "l1" else _STANDARD
     if name == AUTO:
-        return _AUTO if norm == "linf" else _AUTO_WITH_FAB
+        # In L2 and L1, short searches show no progress on many an image that a long one flips.
+        return _AUTO if norm == "linf" else (_AUTO[0], *standard)
     if name != AUTOATTACK:
         return [(name, {}, 0)]
-    if is_stochastic:
-        return _RANDOMISED
-    return _STANDARD_L1 if norm == "l1" else _STANDARD
+    return _RANDOMISED if is_stochastic else standard
 
 
 def plan_of(
