@@ -71,10 +71,12 @@ def load_method(name: str, among: dict[str, str] | None = None) -> Callable[...,
 
 def _load_variant(name: str, among: dict[str, str]) -> Callable[..., object]:
     """Find the method that has declared this name among its variants, and bind its settings."""
+    functions = (load_method(method, among) for method in among)
     variants = {
         variant: partial(function, **settings)
-        for function in (load_method(method, among) for method in among)
-        for variant, settings in function.declaration.variants.items()  # type: ignore[attr-defined]
+        for function in functions
+        if hasattr(function, "declaration")
+        for variant, settings in function.declaration.variants.items()
     }
     if name not in variants:
         raise ValueError(

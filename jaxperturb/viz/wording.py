@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from math import sqrt
 
-from jaxperturb.intervals import mean_interval
-
 _Z = 1.959964  # the normal distribution's 97.5th percentile
 NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 
@@ -39,6 +37,8 @@ def mean_cell(values: Sequence[float]) -> str:
     """The mean and half of its 95% t interval, and the count: "0.52 ± 0.04 (n = 100)"."""
     if len(values) < 2:
         return f"{values[0]:.3g} (n = 1)" if values else ""
+    from jaxperturb.intervals import mean_interval  # which imports NumPy, and --help must not
+
     mean, _, high, count = mean_interval(values)
     return f"{mean:.3g} ± {high - mean:.2g} (n = {count:,})"
 

@@ -146,7 +146,7 @@ def test_a_driver_under_jit_points_to_the_pure_level(images):
 def test_an_image_does_not_depend_on_chunks_lanes_or_batch_mates(model, images, room, monkeypatch):
     options = {"steps": 2, "noise_samples": 5, "mask_init": 0.5, "lr": 1e-3, "key": 7}
     alone = jp.pixel_mask(model, images[3:4], ids=[3], **options)
-    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: room)
+    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape, copies=0: room)
     together = jp.pixel_mask(model, images, **options)
     assert_close(together.history["distortion"][3], alone.history["distortion"][0])
     assert_close(together.mask[3], alone.mask[0], 1e-4)
@@ -197,7 +197,7 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
         return program
 
     monkeypatch.setattr(compiled, "compile_for", recording)
-    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape: cpu_capacity(2, 4, 1.0))
+    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape, copies=0: cpu_capacity(2, 4, 1.0))
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)
     first, second, third = np.array_split(needs, 3)  # each run's programs
