@@ -18,7 +18,7 @@ from jaxperturb.engine.result import Result
 from jaxperturb.engine.search import SearchMethod
 from jaxperturb.engine.settings import CALL_OPTIONS, Setting, Settings, settings_of, signature_of
 from jaxperturb.model.classifier import Classifier
-from jaxperturb.model.inputs import check_model, pixels_for
+from jaxperturb.model.inputs import check_model, compact_pixels_for
 from jaxperturb.types import Labels
 
 # For each preset's name, the settings in which it differs from the signature's defaults.
@@ -218,7 +218,7 @@ def declare(
             call = signature.bind(*args, **kwargs)
             model, *others = call.arguments.values()
             check_model(model)
-            image_shape = pixels_for(model, others[0]).shape[1:] if callable(presets) else ()
+            image_shape = compact_pixels_for(model, others[0]).shape[1:] if callable(presets) else ()
             given = {
                 name: call.arguments[name] for name in declared.settings & call.arguments.keys()
             }
