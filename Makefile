@@ -29,14 +29,13 @@ demo: install
 	$(BIN)/jaxperturb demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 2 -m "not slow and not docs"
+	$(BIN)/pytest -q --numprocesses 2 -m "not slow and not docs" $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 -m slow
 
 # Gives the CPU a card's schedule, kernels and TF32. `make test-as-gpu AS_GPU=tests` runs all of it.
-AS_GPU ?= tests/gpu tests/engine tests/attack tests/explain/test_goldens.py tests/test_bfloat16.py \
-	tests/test_x64.py
+AS_GPU ?= tests/gpu tests/engine tests/explain/test_goldens.py tests/test_bfloat16.py
 test-as-gpu: install
 	$(BIN)/pytest -q --numprocesses 2 --as-gpu -m "not slow and not docs" $(AS_GPU)
 

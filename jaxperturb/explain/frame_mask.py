@@ -26,7 +26,7 @@ from jaxperturb.pytrees import per_image, pytree
 # The saliency is blurred by this fraction of the short side.
 _SALIENCY_BLUR = 0.02
 # A step holds about this many arrays of the coefficients' size.
-_COEFFICIENT_COPIES = 8
+_COEFFICIENT_COPIES = 10
 
 
 @pytree

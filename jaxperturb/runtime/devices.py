@@ -22,6 +22,8 @@ _MAX_GPU_CHUNK = 4096
 # The activations of a chunk on a CPU stay between these sizes, unless the weights are larger.
 _MIN_CPU_CHUNK_BYTES = 8 * MEGABYTE
 _MAX_CPU_CHUNK_BYTES = 384 * MEGABYTE
+# What a method holds beside them is paged in anew for every call too.
+_MAX_CPU_HELD_BYTES = 512 * MEGABYTE
 _MAX_GPU_CHUNK_BYTES = 12 * GIGABYTE
 # Roughly how many bytes of activations a lane takes forward and back in a second.
 _CPU_BYTES_PER_SECOND = 700 * MEGABYTE
@@ -166,6 +168,7 @@ def _cpu_capacity(devices: tuple[jax.Device, ...], footprint: Footprint, memory:
     max_bytes = max(_MAX_CPU_CHUNK_BYTES, 2 * footprint.weights)
     chunk_bytes = min(max(4 * footprint.activations, _MIN_CPU_CHUNK_BYTES), max_bytes)
     chunk = power_of_two_within(chunk_bytes / footprint.activations, _MAX_CPU_CHUNK)
+    chunk = power_of_two_within(_MAX_CPU_HELD_BYTES / max(footprint.held, 1), chunk)
     # All lanes share the memory, and half of it is left for the frozen forms and the images.
     images_in_memory = memory / 2 / (footprint.activations + footprint.held)
     chunk = power_of_two_within(images_in_memory, chunk)

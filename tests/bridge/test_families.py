@@ -48,6 +48,7 @@ STAGES_AND_BLOCKS_KEPT = {
     "torchvision:wide_resnet50_2": (r"layer\d", 1),
 }
 SLOW = ("densenet121", "efficientnet_v2_s", "googlenet", "inception_v3", "maxvit_t")
+SLOW += ("efficientnet_b0", "swin_t", "vgg11", "wide_resnet50_2", "mnasnet0_5", "ecaresnet26t")
 
 
 def marked(name, shape, layer):

@@ -46,6 +46,7 @@ def _outputs(module, pixels):
     return module((torch.tensor(pixels)[:, None] / 255 - 0.4) / 0.3).detach()
 
 
+@pytest.mark.slow
 def test_from_the_checkpoint_to_the_defence(run, pixels):
     labels = _outputs(_network("Net"), pixels).argmax(1).numpy()
     labels[0] = (labels[0] + 1) % 3
