@@ -92,8 +92,8 @@ def _unsupported(node: fx.Node, reason: str) -> UnsupportedOperatorError:
     calls = module_calls(node)
     innermost = calls[-1] if calls else ModuleCall("", "", "")
     place = describe_module(innermost.name, innermost.class_name)
-    before_decomposing = node.meta.get("original_aten", node.target)
-    origin = "" if before_decomposing == node.target else f" (part of {before_decomposing})"
+    before_decomposing = str(node.meta.get("original_aten", node.target))
+    origin = "" if before_decomposing == str(node.target) else f" (part of {before_decomposing})"
     return UnsupportedOperatorError(f"The operator {node.target}{origin} in {place} {reason}.")
 
 
