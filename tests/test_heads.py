@@ -170,3 +170,17 @@ def test_the_margin_is_positive_exactly_where_the_label_holds(seed, head):
 def test_masks_on_coefficients_keep_the_outputs_own_evidence(request, explain, task, target):
     kept = np.asarray(explain(request.getfixturevalue(task), IMAGE, target).perturbed[0])
     assert kept[GREEN, 1].mean() > 2 * kept[RED, 0].mean() + 0.2
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        jp.GaussianNoise(0.01),
+        lambda model: jp.transformed(model, lambda x: np.round(8 * np.asarray(x)) / 8),
+    ],
+)
+@pytest.mark.parametrize("explain", [jp.grad_cam, partial(jp.meaningful_perturbation, guide=0.95)])
+def test_grad_cam_and_the_guided_mask_work_behind_a_defence(binary, wrap, explain):
+    saliency = np.asarray(explain(wrap(binary), IMAGE).saliency[0])
+    assert saliency[GREEN].mean() > 2 * saliency[RED].mean() + 0.2

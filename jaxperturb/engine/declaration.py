@@ -218,7 +218,9 @@ def declare(
             call = signature.bind(*args, **kwargs)
             model, *others = call.arguments.values()
             check_model(model)
-            image_shape = compact_pixels_for(model, others[0]).shape[1:] if callable(presets) else ()
+            image_shape = (
+                compact_pixels_for(model, others[0]).shape[1:] if callable(presets) else ()
+            )
             given = {
                 name: call.arguments[name] for name in declared.settings & call.arguments.keys()
             }

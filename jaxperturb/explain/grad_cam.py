@@ -209,7 +209,9 @@ def grad_cam(
     if traced:
         rows = pixels, jnp.broadcast_to(indices, count), image_ids
         return make_explanation(model, pixels, *_explain_chunk((method, model, key), rows))
-    frozen = model.frozen(long_job=count >= LONG_JOB, layers=[method.layer])
+    frozen = model
+    if model.defender is None:  # behind a defence, layers are numbered and freezing renumbers them
+        frozen = model.frozen(long_job=count >= LONG_JOB, layers=[method.layer])
     drawn, indices, logits = map_chunks(
         _explain_chunk,
         (method, frozen, key),

@@ -106,7 +106,9 @@ class MeaningfulPerturbation(MaskMethod):
     ) -> dict[str, np.ndarray]:
         shape = pixels.shape[1:]
         # A regression's mask is to keep the value, and Grad-CAM shows only what raises it.
-        if not self.guide or model.head(shape).needs_scale or not Grids(model, shape).has_any:
+        # A defence may move the image, and Grad-CAM's map with it.
+        is_misleading = model.head(shape).needs_scale or model.defender is not None
+        if not self.guide or is_misleading or not Grids(model, shape).has_any:
             return {}
         found = grad_cam(model, pixels, targets, key=key, ids=ids)
         return {"cam": np.where(np.asarray(found.empty)[:, None, None], 1, found.mask)}
@@ -120,9 +122,8 @@ class MeaningfulPerturbation(MaskMethod):
 
     def start(self, task: Task, key: Array) -> Array:
         mask = super().start(task, key)
-        if (
-            "cam" not in task.data or task.data["start"].ndim
-        ):  # a mask that was given stays as it is
+        # A whole mask that was given stays as it is.
+        if "cam" not in task.data or task.data["start"].ndim:
             return mask
         return self.marked(self.marked(mask) * jnp.sqrt(self._support(task)))
 
@@ -282,8 +283,8 @@ def meaningful_perturbation(
         mask_blur: σ of a blur on the upsampled mask, in pixels.
         jitter: The image moves under the mask by up to this many pixels.
         guide: How far Grad-CAM steers the mask toward this class. A pixel without its evidence
-            costs 1 / (1 − guide) times as much as one with the most. 0 turns that off, as does a
-            model that has no layer for Grad-CAM, or a regression.
+            costs 1 / (1 − guide) times as much as one with the most. 0 turns that off, as do a
+            regression, a defence, and a model that has no layer for Grad-CAM.
         relative: Where the fill alone still has the class, count only what the image adds to it.
         key: A seed or a JAX key. An image's noise depends only on it and on the image's id.
         ids: (N,) whole numbers below 2**32. By default the images' positions.

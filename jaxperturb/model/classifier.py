@@ -371,13 +371,19 @@ class Classifier:
         """
         if isinstance(self.function, Graph):
             return self.function.layers
-        return function_layers(self._call_function, self._image_shape(image_shape))
+        return function_layers(self._as_under_jit()._call_function, self._image_shape(image_shape))
+
+    def _as_under_jit(self) -> Classifier:
+        """Python's numbers as arrays. They would trace to fewer equations, and renumber layers."""
+        return jax.tree.map(lambda w: jnp.asarray(w) if isinstance(w, int | float) else w, self)
 
     def dataflow(self, image_shape: Sequence[int] | None = None) -> tuple[Operation, ...]:
         """The operations that depend on the image, from which a layer's grid is worked out."""
         if isinstance(self.function, Graph):
             return self.function.dataflow(self.weights)
-        return function_dataflow(self._call_function, self._image_shape(image_shape))
+        return function_dataflow(
+            self._as_under_jit()._call_function, self._image_shape(image_shape)
+        )
 
     def apply(self, x: ArrayLike, key: Array | None = None) -> Array:
         """Compute logits as a pure function, for use under `jit`, `vmap` and `grad`.
@@ -475,7 +481,7 @@ class Classifier:
                 self.weights, batch, stored, self._key_if_needed(key)
             )
         else:
-            logits, values = probe_function(self._call_function, batch, key, stored)
+            logits, values = probe_function(self._as_under_jit()._call_function, batch, key, stored)
         activations = {
             name: from_stored(values[layer.node], layer, size) for name, layer in layers.items()
         }

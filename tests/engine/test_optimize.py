@@ -197,7 +197,9 @@ def test_working_memory_does_not_grow_with_steps_or_samples(model, images, monke
         return program
 
     monkeypatch.setattr(compiled, "compile_for", recording)
-    monkeypatch.setattr(jp.Classifier, "capacity", lambda self, shape, copies=0: cpu_capacity(2, 4, 1.0))
+    monkeypatch.setattr(
+        jp.Classifier, "capacity", lambda self, shape, copies=0: cpu_capacity(2, 4, 1.0)
+    )
     for steps, samples in [(8, 8), (500, 8), (8, 800)]:
         jp.pixel_mask(model, images[:1], steps=steps, noise_samples=samples)
     first, second, third = np.array_split(needs, 3)  # each run's programs
