@@ -22,6 +22,9 @@ from .attack.robustness import robustness as robustness
 from .attack.square import square as square
 from .attack.transfer import Transfer as Transfer
 from .attack.transfer import transfer as transfer
+from .defend.certificate import Certificate as Certificate
+from .defend.certificate import certify_patch as certify_patch
+from .defend.double_masking import DoubleMasking as DoubleMasking
 from .defend.inpainter import Inpainter as Inpainter
 from .defend.inpainter import fill_holes as fill_holes
 from .defend.inputs import JPEG as JPEG

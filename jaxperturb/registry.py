@@ -32,6 +32,7 @@ ATTACKS = {
 }
 DEFENCES = {
     "defend": "jaxperturb.defend.removal:remove_patch",
+    "certified": "jaxperturb.defend.certificate:certify_patch",
 }
 # What --defence can put a model behind.
 DEFENDERS = {
@@ -40,6 +41,7 @@ DEFENDERS = {
     "noise": "jaxperturb.defend.inputs:GaussianNoise",
     "resize-pad": "jaxperturb.defend.inputs:ResizeAndPad",
     "remove-patch": "jaxperturb.defend.removal:defended",
+    "double-masking": "jaxperturb.defend.double_masking:DoubleMasking",
 }
 
 

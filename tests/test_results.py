@@ -33,10 +33,20 @@ def results(model, images):
         "Patch": patches,
         "PatchTrial": jp.try_patch(model, images, patches),
         "Defence": jp.remove_patch(model, images),
+        "Certificate": jp.certify_patch(MODEL, IMAGES, masks=2),
     }
 
 
-KINDS = ["Explanation", "Scores", "Attack", "Robustness", "Patch", "PatchTrial", "Defence"]
+KINDS = [
+    "Explanation",
+    "Scores",
+    "Attack",
+    "Robustness",
+    "Patch",
+    "PatchTrial",
+    "Defence",
+    "Certificate",
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -32,18 +32,24 @@ def defend(
     ] = None,
     seed: Seed = 0,
 ) -> None:
-    """Find an adversarial patch in each image, paint it out, and classify again."""
+    """Paint adversarial patches out of each image, or certify that none can change its class."""
     from jaxperturb.cli.command_setup import CommandSetup
+    from jaxperturb.defend.certificate import Certificate
     from jaxperturb.engine.declaration import DEFAULT_PRESET, declaration_of
+    from jaxperturb.runs.jobs.certify import CertifyJob
     from jaxperturb.runs.jobs.defend import DefendJob
     from jaxperturb.runs.sources import OWN_LABELS
 
     defence, settings = registry.load_method(method), dict(method_settings)
-    if declaration_of(defence).presets:
+    declared = declaration_of(defence)
+    if inpainter and not declared.has_setting("inpainter"):
+        raise ValueError(f"--inpainter is not a setting of --method {method}.")
+    if declared.presets:
         settings.setdefault("preset", DEFAULT_PRESET)  # run folders record it by name
     setup = CommandSetup(replace(data, labels=data.labels or OWN_LABELS), run, source, seed)
     if inpainter:
         from torch_bridge import load_inpainter
 
         settings["inpainter"] = load_inpainter(inpainter, trust_code=source.trust_code)
-    setup.execute(DefendJob(setup.model, defence, seed, settings))
+    job = CertifyJob if declared.result_type is Certificate else DefendJob
+    setup.execute(job(setup.model, defence, seed, settings))

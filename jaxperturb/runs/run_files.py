@@ -10,6 +10,7 @@ import jax
 
 from jaxperturb.attack.result import Attack
 from jaxperturb.attack.robustness import robustness
+from jaxperturb.defend.certificate import Certificate
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.declaration import declaration_of
 from jaxperturb.engine.settings import Settings
@@ -23,6 +24,7 @@ from jaxperturb.model.preprocessing import Fit
 from jaxperturb.runs.boxes import BoxFile
 from jaxperturb.runs.job import Job
 from jaxperturb.runs.jobs.attack import AttackJob
+from jaxperturb.runs.jobs.certify import CertifyJob
 from jaxperturb.runs.jobs.defend import DefendJob
 from jaxperturb.runs.jobs.evaluate import EvaluateJob
 from jaxperturb.runs.jobs.explain import ExplainJob
@@ -38,6 +40,7 @@ _JOB_KEYWORDS = {
     Explanation: ("target", "scores", "boxes"),
     Attack: ("target", "random_target", "floats", "judges"),
     Defence: (),
+    Certificate: (),
 }
 
 
@@ -69,6 +72,8 @@ def _job_for(
         return AttackJob(model, method, seed, settings, **own)
     if result_type is Defence:
         return DefendJob(model, method, seed, settings)
+    if result_type is Certificate:
+        return CertifyJob(model, method, seed, settings)
     if own.get("boxes"):
         own["boxes"] = BoxFile(Path(own["boxes"]), inputs, model)
     return ExplainJob(model, method, seed, settings, **own)
@@ -101,8 +106,9 @@ def run_files(
     The same call resumes where an earlier one stopped. A file that cannot be read costs its row.
 
     Args:
-        method: An explainer, an attack, `robustness` or `remove_patch`; or your own function with
-            the same signature. Annotate what yours returns, or it is first tried on one image.
+        method: An explainer, an attack, `robustness`, `remove_patch` or `certify_patch`; or your
+            own function with the same signature. Annotate what yours returns, or it is first
+            tried on one image.
         model: The classifier. It needs an `input_shape`.
         inputs: Files and folders; a table of files and labels; an .npz; a `Dataset`; or a PyTorch
             Dataset or DataLoader of pixels in [0, 1], without its normalisation.
@@ -142,7 +148,7 @@ def run_files(
     """
     check_model(model)
     model, declared = model.with_fit(fit, pixel_range), declaration_of(method)
-    if labels is None and declared.result_type is Defence:
+    if labels is None and declared.result_type in (Defence, Certificate):
         labels = OWN_LABELS
     needs_labels = declared.function is robustness
     selection = Selection(labels, label_column, label_offset, split, limit, seed, needs_labels)

@@ -10,6 +10,7 @@ from jaxperturb.attack.curve import Robustness
 from jaxperturb.attack.patch import Patch
 from jaxperturb.attack.patch_trial import PatchTrial
 from jaxperturb.attack.result import Attack
+from jaxperturb.defend.certificate import Certificate
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.fixed_steps import Optimized
 from jaxperturb.engine.result import SHOWN_IMAGES, Drawable, Result
@@ -27,6 +28,7 @@ _PANELS: dict[type, Callable[..., list[Panel]]] = {
     Attack: panels.attack_panels,
     PatchTrial: panels.trial_panels,
     Defence: panels.defence_panels,
+    Certificate: panels.certificate_panels,
     Patch: panels.patch_panels,
 }
 

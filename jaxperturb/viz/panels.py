@@ -10,6 +10,7 @@ from jaxperturb.attack.patch import Patch
 from jaxperturb.attack.patch_trial import PatchTrial
 from jaxperturb.attack.result import Attack
 from jaxperturb.checks import as_floats
+from jaxperturb.defend.certificate import Certificate
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.result import SHOWN_IMAGES, Result
 from jaxperturb.explain.comparison import BASELINES, Comparison
@@ -124,6 +125,18 @@ def defence_panels(result: Defence) -> list[Panel]:
     ]
 
 
+def certificate_panels(result: Certificate) -> list[Panel]:
+    image, head = _image_of(result), result.head
+    answer = head.cell_text(head.cell(result.predictions), result.class_names)
+    verdict = "Certified" if result.certified else "Not certified"
+    reason = "holds under all masks" if result.certified else "lost under the grey"
+    return [
+        Panel(f"Input\n{_described(result, result.input_logits)}", image),
+        Panel(f"With the defence\n{answer}", image),
+        Panel(f"{verdict}\n{reason}", pictures.greyed_out(image, result.failed_masks)),
+    ]
+
+
 def patch_panels(patch: Patch) -> list[Panel]:
     """The patch on white, as its PNG shows it."""
     opacity = np.asarray(patch.mask)[..., None]
@@ -138,6 +151,9 @@ def run_panel(run: SweepRun, image: np.ndarray, row: int) -> Panel:
         return Panel("fooled" if result.success[row] else "not fooled", noise)
     if isinstance(result, Defence):
         return Panel(f"score {result.score[row]:.2f}", result.restored[row])
+    if isinstance(result, Certificate):
+        verdict = "certified" if result.certified[row] else "not certified"
+        return Panel(verdict, pictures.greyed_out(image, result.failed_masks[row]))
     if not isinstance(result, Explanation):
         raise ValueError(f"A contact sheet cannot show a {type(result).__name__}.")
     caption = f"ins {scores.insertion[row]:.2f}  del {scores.deletion[row]:.2f}" if scores else ""

@@ -98,6 +98,14 @@ def boxed(image: AnyArray, box: AnyArray) -> np.ndarray:
     return np.asarray(picture) / 255
 
 
+def greyed_out(image: AnyArray, boxes: AnyArray) -> np.ndarray:
+    """The image with grey in each of the (boxes, 4) boxes."""
+    shown = np.array(image)
+    for top, left, bottom, right in boxes.tolist():
+        shown[top:bottom, left:right] = 0.5
+    return shown
+
+
 @cache
 def _font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(matplotlib_data("fonts/ttf/DejaVuSans.ttf"), 14)

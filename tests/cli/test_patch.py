@@ -82,3 +82,24 @@ def test_defend_saves_what_it_judged(cli, photos, table, model, model_file, tmp_
         assert summary["found"] == (saved != clean).any((1, 2, 3)).sum() == found
         assert summary["correct_after"] == (predictions == np.arange(6)).sum()
     assert Image.open("none/pictures/1-0/figure.png").width > 7 * 224
+
+
+def test_defend_certifies_as_python_does(cli, photos, table, model, model_file, tmp_path):
+    images = jp.load_images(sorted((tmp_path / photos).iterdir()), model)
+    labels = np.array(model(images).argmax(1))
+    labels[0] = (labels[0] + 1) % 10
+    (tmp_path / "labels.csv").write_text("".join(f"{i}.png,{c}\n" for i, c in enumerate(labels)))
+    command = "defend", photos, "--model", model_file, "--method", "certified", "--masks", 3
+    output = cli(*command, "--size", "4,6", "--labels", "labels.csv", "--out", "run")
+    expected = jp.certify_patch(model, images, labels, size=(4, 6), masks=3)
+    certified = [row["certified"] == "True" for row in table("run/results.csv")]
+    assert certified == expected.certified.tolist() and any(certified) and not certified[0]
+    assert "Clean accuracy: 5 of 6" in output
+    assert f"Certified accuracy: {sum(certified)} of 6" in output
+    assert "Without labels" in cli(*command, "--out", "unlabelled")
+    assert "not a setting" in cli(*command, "--inpainter", "lama", code=2)
+
+    options = "--method", "certified", "--set", "size=2,16", "--labels", "labels.csv"
+    cli("sweep", photos, "--model", model_file, *options, "--out", "swept")
+    small = [row["certified"] == "True" for row in table("swept/sweep.csv") if row["size"] == "2"]
+    assert small == jp.certify_patch(model, images, labels, size=2).certified.tolist()

@@ -6,6 +6,7 @@ function of the same name in `jaxperturb`.
 """
 
 from torch_bridge.reference.attacks import AttackResult, apgd, fool, pgd
+from torch_bridge.reference.certificates import double_masking, mask_table
 from torch_bridge.reference.extremal import extremal_perturbation
 from torch_bridge.reference.frames import frame_mask
 from torch_bridge.reference.gabor import GaborLayer
@@ -20,11 +21,13 @@ __all__ = [
     "MaskResult",
     "Normalized",
     "apgd",
+    "double_masking",
     "extremal_perturbation",
     "fool",
     "frame_mask",
     "grad_cam",
     "locate_patch",
+    "mask_table",
     "meaningful_perturbation",
     "pgd",
     "pixel_mask",

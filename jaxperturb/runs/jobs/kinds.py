@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxperturb.attack.result import Attack
+from jaxperturb.defend.certificate import Certificate
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.declaration import Declaration
 from jaxperturb.engine.settings import Settings
@@ -15,7 +16,7 @@ from jaxperturb.runs.batches import read_batch
 from jaxperturb.runs.job import ids_of
 from jaxperturb.runtime.chunks import part_of
 
-RESULT_TYPES = Explanation, Attack, Defence
+RESULT_TYPES = Explanation, Attack, Defence, Certificate
 
 
 def result_type_of(
@@ -30,8 +31,8 @@ def result_type_of(
             return result_type
     raise ValueError(
         f"{method.name} returns {returned.__name__}, and a run takes a method that returns an "
-        "Explanation, an Attack or a Defence. Explanation.from_maps and Attack.from_images make "
-        "those from arrays."
+        "Explanation, an Attack, a Defence or a Certificate. Explanation.from_maps and "
+        "Attack.from_images make those from arrays."
     )
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from jaxperturb.attack.result import Attack
 from jaxperturb.checks import as_floats
+from jaxperturb.defend.certificate import Certificate
 from jaxperturb.defend.removal import Defence
 from jaxperturb.engine.declaration import declaration_of
 from jaxperturb.explain.explanation import Explanation
@@ -65,7 +66,7 @@ class SweepJob(Job):
         self.options = {name: choices[0] for name, choices in values.items() if len(choices) == 1}
         if (scores or boxes) and result_type is not Explanation:
             raise ValueError("`scores` and `boxes` are for explanations.")
-        if result_type is Defence and target is not None:
+        if result_type in (Defence, Certificate) and target is not None:
             raise ValueError(f"`target` is not a setting of {self.method.name}.")
         if result_type is Attack:
             check_aim(self.method, target is not None)
@@ -99,6 +100,8 @@ class SweepJob(Job):
         """The method's third argument, if it has one."""
         if self.result_type is Defence:
             return None
+        if self.result_type is Certificate:
+            return self.labels(inputs)
         is_attack = self.result_type is Attack
         target, labels = self.settings["target"], self.labels(inputs)
         if target is not None:
@@ -192,6 +195,10 @@ class SweepJob(Job):
         elif "found" in rows[0]:
             cells["patch found (95% interval)"] = rate_cell(
                 sum(row["found"] for row in rows), len(rows)
+            )
+        elif "certified" in rows[0]:
+            cells["certified (95% interval)"] = rate_cell(
+                sum(row["certified"] for row in rows), len(rows)
             )
         for name in ("distance", *SCORES, "last_probability", "last_loss", "probability"):
             if values := [row[name] for row in rows if np.isfinite(row.get(name, np.nan))]:
