@@ -5,8 +5,8 @@ the second half. The attack on the defence is slow, and runs on the first model 
 """
 
 import argparse
-import io
 import json
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -19,10 +19,10 @@ from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
+from benchmarks.camera import as_jpeg, photographed, through_lens
 from benchmarks.patch_set import ADAPTIVE, RECIPES, PatchRecipe, trained
 from benchmarks.photographs import Photographs, halves
-from jaxperturb.defend.boxes import box_masks
-from jaxperturb.io.images import to_picture
+from jaxperturb.defend.boxes import box_masks, union_mask
 from jaxperturb.types import AnyArray, Json
 from jaxperturb.viz.plots import render
 
@@ -52,17 +52,6 @@ def _border_corners(size: tuple[int, ...], side: int) -> np.ndarray:
     places = np.resize(at_border, (AT_THE_BORDER, 2))
     places = np.where(np.isnan(places), np.random.default_rng(0).random(places.shape), places)
     return (places * np.subtract(size, side)).astype(int)
-
-
-def as_jpeg(images: np.ndarray, quality: int) -> np.ndarray:
-    """Return the uint8 images that are read back after saving these as JPEG files."""
-
-    def saved(image: np.ndarray) -> np.ndarray:
-        file = io.BytesIO()
-        to_picture(image).save(file, "JPEG", quality=quality)
-        return np.asarray(Image.open(file))
-
-    return np.stack([saved(image) for image in images])
 
 
 def _telea(images: np.ndarray, holes: np.ndarray) -> np.ndarray:
@@ -119,6 +108,68 @@ def measure_patch(
     return {name: float(value) for name, value in row.items()} | {"scores": scores}
 
 
+def measure_photographed(
+    model: jp.Classifier, patch: jp.Patch, test: Photographs
+) -> dict[str, Json]:
+    """Measure a patch as a camera shows it. It is found if the box has an IoU over a half."""
+    images, boxes = photographed(model, test.images, patch)
+    defence = jax.device_get(jp.remove_patch(model, images))
+    before = defence.input_logits.argmax(1)
+    works = before == patch.target
+    return {
+        "success": float(works.mean()),
+        "found": float((overlap(defence.box, boxes) > 0.5)[works].mean()),
+        "accuracy attacked": float((before == test.labels).mean()),
+        "accuracy defended": float((defence.predictions == test.labels).mean()),
+    }
+
+
+def with_several(
+    images: np.ndarray, patches: Sequence[jp.Patch], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Paste `count` patches, drawn with replacement, on each image so that none overlap.
+
+    Returns the images and the (N, count, 4) boxes.
+    """
+    random, size = np.random.default_rng(count), np.array(images.shape[1:3])
+    patched, all_boxes = images.copy(), []
+    for image in patched:
+        chosen = [patches[index] for index in random.integers(0, len(patches), count)]
+        sides = np.array([patch.mask.shape for patch in chosen])
+        while True:
+            corners = random.integers(0, size[None] - sides + 1)
+            boxes = np.hstack([corners, corners + sides])
+            if box_masks(boxes, image.shape, np).sum(0).max() == 1:
+                break
+        for patch, (top, left, bottom, right) in zip(chosen, boxes, strict=True):
+            is_opaque = np.asarray(patch.mask)[..., None] > 0
+            np.copyto(image[top:bottom, left:right], patch.pixels, where=is_opaque)
+        all_boxes.append(boxes)
+    return patched, np.array(all_boxes)
+
+
+def measure_several(
+    model: jp.Classifier, patches: Sequence[jp.Patch], count: int, test: Photographs
+) -> dict[str, Json]:
+    """Measure several patches in each image. A patch is found if 90% of its pixels are filled."""
+    images, boxes = with_several(test.images, patches, count)
+    defence = jax.device_get(jp.remove_patch(model, images))
+    size = images.shape[1:3]
+    pasted = box_masks(boxes, size, np) & (images != test.images).any(3)[:, None]
+    filled = union_mask(defence.boxes, size, np)[:, None]
+    is_found = (pasted & filled).sum((2, 3)) >= 0.9 * pasted.sum((2, 3))
+    holes = union_mask(boxes, size, np)
+    true_fill = np.asarray(model(jp.fill_holes(images, holes))).argmax(1)
+    return {
+        "found": float(is_found.mean()),
+        "all found": float(is_found.all(1).mean()),
+        "boxes": float((defence.boxes[..., 2] > 0).sum(1).mean()),
+        "accuracy attacked": float((defence.input_logits.argmax(1) == test.labels).mean()),
+        "accuracy defended": float((defence.predictions == test.labels).mean()),
+        "accuracy true boxes": float((true_fill == test.labels).mean()),
+    }
+
+
 def harmless(images: np.ndarray, side: int = DEFAULT_SIDE) -> dict[str, AnyArray]:
     """Make images that could raise a false alarm, by their description.
 
@@ -148,9 +199,11 @@ def measure_clean(model: jp.Classifier, test: Photographs) -> dict[str, Json]:
     """Measure what the defence does to images without an adversarial patch."""
     ours = jp.remove_patch(model, test.images)
     published = jp.remove_patch(model, test.images, preset="published")
+    blurred = through_lens(test.images)
     others = harmless(test.images[:SUBSET]).items()
     return {
         "touched": float(ours.found.mean()),
+        "touched through a lens": float(jp.remove_patch(model, blurred).found.mean()),
         "touched published": float(published.found.mean()),
         "accuracy": float((ours.input_logits.argmax(1) == test.labels).mean()),
         "accuracy defended": float((ours.predictions == test.labels).mean()),

@@ -38,6 +38,11 @@ def box_masks(boxes: ArrayT, size: Sequence[int], xp: ModuleType = jnp) -> Array
     return (top <= rows) & (rows < bottom) & (left <= columns) & (columns < right)
 
 
+def union_mask(boxes: ArrayT, size: Sequence[int], xp: ModuleType = jnp) -> ArrayT:
+    """Turn (..., boxes, 4) boxes into (..., H, W) masks of the pixels that lie in any of them."""
+    return xp.any(box_masks(boxes, size, xp), -3)
+
+
 def peak(values: Array) -> tuple[Array, Array]:
     """Return the row and column of the largest entry of an (H, W) map."""
     row = values.max(1).argmax()

@@ -183,7 +183,7 @@ def _certify_block(
     _fill(table, head, wanted, masks, classify, wave, progress)
 
     is_wrong = np.asarray(table.wrong_entries(wanted))
-    certified = ~is_wrong.any((1, 2))
+    certified = np.asarray(~is_wrong.any((1, 2)))
     # One mask that is wrong by itself says more than a pair.
     blame = is_wrong * (1 + np.eye(len(masks), dtype=np.int8))
     first, second = np.divmod(blame.reshape(count, -1).argmax(1), len(masks))

@@ -1,7 +1,8 @@
-"""The default patch locator. Grad-CAM says roughly where to look, and three cues give the box.
+"""The default patch locator. Grad-CAM says roughly where to look, and four cues give the box.
 
-The cues are a seam around the patch (`seams.py`), and two textures: rough colour and mixed hues
-(`texture.py`). In this module, `evidence` is the (h, w) Grad-CAM map before its ReLU.
+The cues are a straight or a round seam around the patch (`seams.py`, `round_seam.py`), and two
+textures: rough colour and mixed hues (`texture.py`). In this module, `evidence` is the (h, w)
+Grad-CAM map before its ReLU.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxperturb.defend.boxes import Candidate, box_masks, peak
-from jaxperturb.defend.seams import best_rectangle, measure_seams
-from jaxperturb.defend.texture import log_mixture, log_roughness, strongest_region
+from jaxperturb.defend.round_seam import best_circle
+from jaxperturb.defend.seams import Seams, best_rectangle, measure_seams
+from jaxperturb.defend.texture import blur_allowance, log_mixture, log_roughness, strongest_region
 from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.filters import blur, min_max_scale, resize
 from jaxperturb.ops.windows import Pair
@@ -21,17 +24,23 @@ from jaxperturb.runtime.chunks import take_rows
 
 # The level at which each cue raises the alarm. Scores are divided by it.
 _SEAM_ALARM = 7.0
+_ROUND_SEAM_ALARM = 2.5
 _LOG_TEXTURE_ALARMS = np.log(np.array([0.09, 0.062], np.float32))  # roughness, mixed hues
 # A texture counts only if its logarithm also stands out from the surroundings by this much.
 _CONTRAST_ALARM = 0.6
 # Colour images with a shorter side than this get a lower alarm level for the seam.
 _FULL_SIZE = 224
+# In a smaller image than this, blur cannot be told from plainness, nor a circle from chance.
+_LEAST_PHOTOGRAPH = 64
+# These are added to Grad-CAM, which is too coarse to rule any place out. Once a patch has been
+# filled it says less still, since it does not show a patch that has failed to sway the model.
+_CAM_FLOOR, _LATER_CAM_FLOOR = 0.05, 1.0
 
 # The index of roughness among the textures.
 _ROUGHNESS = 0
 # For each texture, how far below its value at the patch's core the threshold may lie.
 _MAX_DROPS = np.array([0.9, 0.55], np.float32)
-# A rectangle whose mean log texture is this close to the strongest region's is that region.
+# A seam's box whose mean log texture is this close to the strongest region's is that region.
 _SAME_REGION = 0.7
 
 
@@ -42,6 +51,11 @@ def _log_textures(planes: Array) -> Array:
 
 def _channels_first(image: Array) -> Array:
     return materialize(jnp.moveaxis(image, 2, 0))
+
+
+def _is_colour_photograph(image_shape: Sequence[int]) -> bool:
+    height, width, channels = image_shape
+    return channels == 3 and min(height, width) >= _LEAST_PHOTOGRAPH
 
 
 def _seam_alarm(image_shape: Sequence[int]) -> float:
@@ -66,10 +80,24 @@ def _cam_peak(coarse_cam: Array, size: Pair) -> tuple[Array, Array]:
     return row, column
 
 
-def locate(image: Array, evidence: Array) -> Candidate:
+def _best_seam(
+    seams: Seams, seed: tuple[Array, Array], image_shape: Sequence[int]
+) -> tuple[Array, Array]:
+    """Return the box and the score of the stronger seam, straight or round."""
+    rectangle, strength = best_rectangle(seams, seed)
+    score = strength / _seam_alarm(image_shape)
+    if not _is_colour_photograph(image_shape):
+        return rectangle, score
+    circle, round_strength = best_circle(seams, seed)
+    round_score = round_strength / _ROUND_SEAM_ALARM
+    return jnp.where(round_score > score, circle, rectangle), jnp.maximum(score, round_score)
+
+
+def locate(image: Array, evidence: Array, is_first: ArrayLike = True) -> Candidate:
     """Find the likeliest patch in one (H, W, C) image.
 
     The score is the strongest cue divided by its alarm level, so 1 or more means a patch.
+    `is_first` is false if another patch has been filled in this image.
     """
     size = image.shape[0], image.shape[1]
     planes = _channels_first(image)
@@ -79,21 +107,24 @@ def locate(image: Array, evidence: Array) -> Candidate:
 
     seams = measure_seams(planes)
     textures = _log_textures(planes)
-    rectangle, seam_strength = best_rectangle(seams, seed)
-    seam_score = seam_strength / _seam_alarm(image.shape)
-    regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MAX_DROPS, cam)
+    outline, seam_score = _best_seam(seams, seed, image.shape)
+    weights = cam + jnp.where(is_first, _CAM_FLOOR, _LATER_CAM_FLOOR)
+    regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MAX_DROPS, weights)
     contrasts = (regions.level - regions.surroundings) / _CONTRAST_ALARM
-    texture_scores = jnp.minimum(jnp.exp(regions.level - _LOG_TEXTURE_ALARMS), contrasts)
+    levels = jnp.exp(regions.level - _LOG_TEXTURE_ALARMS)
+    if _is_colour_photograph(image.shape):
+        levels *= blur_allowance(planes)
+    texture_scores = jnp.minimum(levels, contrasts)
 
     # Of the cues that show the patch, the most exact gives the box: the seam, then roughness.
     chosen = jnp.where(texture_scores[_ROUGHNESS] >= 1, _ROUGHNESS, texture_scores.argmax())
     texture_score = texture_scores.max()
     region, texture = take_rows((regions, textures), chosen)
-    enclosed = box_masks(rectangle, size)
+    enclosed = box_masks(outline, size)
     enclosed_texture = jnp.where(enclosed, texture, 0).sum()
     is_same_region = enclosed_texture > (region.level - _SAME_REGION) * enclosed.sum()
     seam_gives_box = (seam_score >= texture_score) | ((seam_score >= 1) & is_same_region)
-    box = jnp.where(seam_gives_box, rectangle, region.box)
+    box = jnp.where(seam_gives_box, outline, region.box)
 
     pixel_sides = seams.top[:-1], seams.bottom[1:], seams.left[:, :-1], seams.right[:, 1:]
     stages = {

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxperturb.attack.patch import patch_sides
 from jaxperturb.checks import check_count
-from jaxperturb.defend.boxes import box_masks
+from jaxperturb.defend.boxes import union_mask
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.windows import Pair, ceil_div
 
@@ -58,7 +58,7 @@ def mask_set(image_shape: Sequence[int], bound: Pair, masks: int, patches: int) 
 
 def masked_logits(model: Classifier, images: Array, boxes: Array) -> Array:
     """Classify (N, H, W, C) images whose (N, boxes, 4) boxes have the model's mean colour."""
-    is_hidden = box_masks(boxes, images.shape[1:3]).any(1)
+    is_hidden = union_mask(boxes, images.shape[1:3])
     return model.apply(jnp.where(is_hidden[..., None], jax.vmap(model.blank)(images), images))
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxperturb.attack.placement import bounding_box
 from jaxperturb.defend.boxes import Candidate
@@ -23,11 +24,12 @@ def _blurred_laplacian(plane: Array) -> Array:
     return blur(neighbours - 4 * plane, _BINOMIAL_BLUR)
 
 
-def locate(image: Array, evidence: Array) -> Candidate:
+def locate(image: Array, evidence: Array, is_first: ArrayLike = True) -> Candidate:
     """Put a box around the sharp detail that lies under the Grad-CAM map of one (H, W, C) image.
 
     `evidence` is the (h, w) Grad-CAM map before its ReLU. The score is 1 minus the mean of the
-    scaled map, which is high if the map is concentrated in one place.
+    scaled map, which is high if the map is concentrated in one place. A later patch is
+    looked for just as the first is.
     """
     coarse_cam = min_max_scale(jax.nn.relu(1 + evidence))
     cam = resize_lanczos(coarse_cam, (image.shape[0], image.shape[1]))

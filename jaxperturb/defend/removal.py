@@ -1,4 +1,4 @@
-"""Finding an adversarial patch without knowing its class, and painting it out."""
+"""Finding adversarial patches without knowing their classes, and painting them out."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxperturb.checks import as_pixels, check_ids, check_key, is_traced
-from jaxperturb.defend.boxes import box_masks
+from jaxperturb.defend.boxes import union_mask
 from jaxperturb.defend.guard import Guard
 from jaxperturb.defend.inpainter import Inpainter, fill_holes
 from jaxperturb.engine.declaration import Presets, declare
 from jaxperturb.engine.result import Result, origin
 from jaxperturb.engine.settings import Range
+from jaxperturb.explain.grad_cam import class_evidence
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.inputs import pixels_for
@@ -28,8 +29,12 @@ from jaxperturb.runtime.transfers import as_jax
 from jaxperturb.types import AnyArray, Ids, Images, Key, Progress
 
 Threshold: TypeAlias = Annotated[float, Range(0)]
+PatchCount: TypeAlias = Annotated[int, Range(1, 64)]
 # The published code has no test of whether a patch is there.
-PRESETS: Presets = {"default": {}, "published": {"threshold": 0.0, "confirm": False}}
+PRESETS: Presets = {
+    "default": {},
+    "published": {"threshold": 0.0, "confirm": False, "max_patches": 1},
+}
 
 
 @pytree
@@ -39,12 +44,14 @@ class Defence(Result):
     Attributes:
         found: (N,) whether a patch was found, and so the image changed.
         score: (N,) which is compared with the threshold. 0 where there is no confirmed candidate.
-        box: (N, 4) top, left, bottom and right, half-open. Zeros where nothing was found.
-        restored: (N, H, W, C). Outside the box it is the input, bit for bit.
+        box: (N, 4) top, left, bottom and right of the first patch, half-open. Zeros where nothing
+            was found.
+        boxes: (N, max_patches, 4) the same of every patch, and zeros after the last.
+        restored: (N, H, W, C). Outside the boxes it is the input, bit for bit.
         predictions, logits: On `restored`.
         input_logits: (N, classes) on the image as it came.
-        candidate: (N, 4) the box that was scored, whether it counted or not.
-        stages: If they were asked for, (N, H, W) maps of the steps, in [0, 1].
+        candidate: (N, 4) the first box that was scored, whether it counted or not.
+        stages: If they were asked for, (N, H, W) maps of the steps to that box, in [0, 1].
 
     Example:
         >>> import numpy as np, jaxperturb as jp
@@ -68,6 +75,12 @@ class Defence(Result):
     input_logits: AnyArray
     candidate: AnyArray
     stages: dict[str, AnyArray]
+    boxes: AnyArray | None = None
+
+    def patch_boxes(self) -> np.ndarray:
+        """Return the (patches, 4) boxes of one image's result, without the empty ones."""
+        boxes = np.reshape(self.box if self.boxes is None else self.boxes, (-1, 4))
+        return boxes[boxes[:, 2] > boxes[:, 0]]
 
     def _row_shape(self) -> tuple[int, ...]:
         return self.found.shape
@@ -77,18 +90,24 @@ class Defence(Result):
 
 
 def _defend(
-    with_stages: bool, shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]
+    shared: tuple[Guard, Classifier, Array],
+    chunk: tuple[Array, Array],
+    *,
+    with_stages: bool,
+    needs_gradient: bool = False,
 ) -> Defence:
     (guard, model, key), (images, ids) = shared, chunk
     keys = sample_keys(key, ids)
     with full_float32():
         seen = guard.inspect(model, images, keys)
-        restored, logits = guard.restore(model, images, seen, keys)
+        restored = guard.restore(images, seen)
+        logits = model.apply(restored, keys) if needs_gradient else seen.filled_logits
     box, score, stages = seen.candidate
     return Defence(
         found=seen.found,
         score=score,
-        box=jnp.where(seen.found[:, None], box, 0),
+        box=seen.boxes[:, 0],
+        boxes=seen.boxes,
         restored=restored,
         predictions=model.head(images.shape[1:]).predict(logits),
         logits=logits,
@@ -100,14 +119,14 @@ def _defend(
 
 @jax.jit
 def _defend_chunk(shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]) -> Defence:
-    return _defend(False, shared, chunk)
+    return _defend(shared, chunk, with_stages=False)
 
 
 @jax.jit
 def _defend_chunk_with_stages(
     shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]
 ) -> Defence:
-    return _defend(True, shared, chunk)
+    return _defend(shared, chunk, with_stages=True)
 
 
 @declare(presets=PRESETS)
@@ -119,13 +138,14 @@ def remove_patch(
     threshold: Threshold = 1.0,
     preset: str | None = None,
     confirm: bool = True,
+    max_patches: PatchCount = 4,
     layer: str | None = None,
     stages: bool = False,
     key: Key = 0,
     ids: Ids | None = None,
     progress: Progress | None = None,
 ) -> Defence:
-    """Look for one patch in each image, fill its box, and classify again.
+    """Look for patches in each image, fill their boxes, and classify again.
 
     The function also runs under `jit`, `vmap` and `grad`, where it checks only shapes.
 
@@ -136,7 +156,8 @@ def remove_patch(
             that needs no weights.
         threshold: The least score that counts as a patch.
         preset: "default", or "published", whose score is the density of the Grad-CAM map.
-        confirm: Count a box only if filling it smoothly changes the prediction.
+        confirm: Count an image's boxes only if filling them smoothly changes the prediction.
+        max_patches: The most patches to remove from one image.
         layer: Grad-CAM's layer, such as layer4. By default the last feature map.
         stages: Also return the maps of the steps.
         key: A seed or a JAX key, for the noise of a stochastic model.
@@ -163,20 +184,21 @@ def remove_patch(
     traced = is_traced(model, images, threshold, key, ids)
     pixels = as_pixels(images) if traced else pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
-    guard = Guard.for_model(model, shape, preset, layer, threshold, confirm)
-    defend = _defend_chunk_with_stages if stages else _defend_chunk
+    guard = Guard.for_model(model, shape, preset, layer, threshold, confirm, max_patches)
     if traced:
         guard = replace(guard, network=inpainter.network(shape) if inpainter else None)
-        rows = pixels, ids if is_traced(ids) else check_ids(ids, count)
-        return replace(defend((guard, model, key), rows), **origin(model, pixels))
+        rows = jnp.asarray(pixels), jnp.asarray(ids if is_traced(ids) else check_ids(ids, count))
+        result = _defend((guard, model, key), rows, with_stages=stages, needs_gradient=True)
+        return replace(result, **origin(model, pixels))
 
+    defend = _defend_chunk_with_stages if stages else _defend_chunk
     head, ids = model.head(shape), check_ids(ids, count)
     shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), key
     result = map_chunks(defend, shared, (pixels, ids), model.capacity(shape), progress)
     head.check_logits(result.input_logits)
     # A network costs many times the rest, so it paints only the images that need it.
     if inpainter and result.found.any():
-        holes = box_masks(result.box[result.found], shape, np)
+        holes = union_mask(result.boxes[result.found], shape, np)
         painted = fill_holes(pixels[result.found], holes, inpainter)
         result.restored[result.found] = painted
         result.logits[result.found] = model(painted, key=key, ids=ids[result.found])
@@ -192,11 +214,12 @@ def defended(
     threshold: Threshold = 1.0,
     preset: str | None = None,
     confirm: bool = True,
+    max_patches: PatchCount = 4,
     layer: str | None = None,
 ) -> Classifier:
     """Put a model behind `remove_patch`, as one Classifier for attacks to adapt to.
 
-    Gradients pass through the fill, with the box held fixed. `train_patch` adapts to the defence.
+    Gradients pass through the fill, with the boxes held fixed. `train_patch` adapts to the defence.
 
     Args:
         model: The classifier. It needs an `input_shape`.
@@ -204,7 +227,8 @@ def defended(
             that needs no weights.
         threshold: The least score that counts as a patch.
         preset: "default", or "published", whose score is the density of the Grad-CAM map.
-        confirm: Count a box only if filling it smoothly changes the prediction.
+        confirm: Count an image's boxes only if filling them smoothly changes the prediction.
+        max_patches: The most patches to remove from one image.
         layer: Grad-CAM's layer, such as layer4. By default the last feature map.
 
     Returns:
@@ -225,7 +249,7 @@ def defended(
     shape = model.input_shape
     if shape is None:
         raise ValueError("Give the Classifier an input_shape.")
-    guard = Guard.for_model(model, shape, preset, layer, threshold, confirm)
+    guard = Guard.for_model(model, shape, preset, layer, threshold, confirm, max_patches)
     return replace(guard, network=inpainter.network(shape) if inpainter else None)(model)
 
 
@@ -234,15 +258,15 @@ def _locate_chunk(
     shared: tuple[Guard, Classifier, Array], chunk: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     (guard, model, key), (images, ids) = shared, chunk
-    seen = guard.inspect(model, images, sample_keys(key, ids))
-    return seen.candidate.box, seen.logits
+    evidence, _, logits = class_evidence(model, guard.layer, images, sample_keys(key, ids))
+    return guard.candidates(images, evidence).box, logits
 
 
 @declare(presets=PRESETS)
 def locate_patch(
     model: Classifier, images: Images, *, preset: str | None = None, layer: str | None = None
 ) -> Array:
-    """Find each image's likeliest box for a patch, in one pass through the model instead of two.
+    """Find each image's likeliest box for a patch, in only one pass through the model.
 
     Args:
         model: The classifier.
@@ -267,7 +291,7 @@ def locate_patch(
     """
     pixels = pixels_for(model, images)
     count, shape = len(pixels), pixels.shape[1:]
-    guard = Guard.for_model(model, shape, preset, layer, threshold=0, confirm=False)
+    guard = Guard.for_model(model, shape, preset, layer, threshold=0, confirm=False, max_patches=1)
     shared = guard, model.frozen(long_job=count >= LONG_JOB, layers=[guard.layer]), check_key(0)
     rows = pixels, check_ids(None, count)
     boxes, logits = map_chunks(_locate_chunk, shared, rows, model.capacity(shape))

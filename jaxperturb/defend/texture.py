@@ -21,13 +21,14 @@ _GREY_WEIGHT = 0.6
 _FLAT_IN_DRAWING = 0.25
 # Hues are compared over this many pixels, which JPEG's coarse colour still resolves.
 _HUE_WINDOW = 9
+# Photographs are about this sharp or sharper. Blur lowers a patch's texture as this power of the
+# sharpness, and is made up for by at most this factor.
+_USUAL_SHARPNESS, _BLUR_EXPONENT, _MAX_ALLOWANCE = 1.2, 2.5, 2.6
 
 # The sides of two windows, as fractions of the image's side. The first finds the core of a patch,
 # and the second measures its surroundings.
 _CORE_WINDOW = 21 / 224
 _SURROUNDINGS_WINDOW = 2 / 3
-# Added to Grad-CAM, which is too coarse to rule any place out.
-_CAM_FLOOR = 0.05
 # A map is smoothed over this many pixels before it is thresholded.
 _SMOOTHING_WINDOW = 5
 # The threshold lies at least this far below the map's value at the core.
@@ -80,6 +81,16 @@ def log_mixture(planes: Array) -> Array:
     return materialize(jnp.log(jnp.sqrt(least_variance.clip(1e-12)) + _SMALLEST_DETAIL))
 
 
+def blur_allowance(planes: Array) -> Array:
+    """Return the factor by which a (C, H, W) image's blur has lowered its textures, from 1 up.
+
+    The sharpness is the mean second difference of the brightness over its mean first difference.
+    """
+    steps = materialize(jnp.diff(planes.mean(0), axis=0))
+    sharpness = (abs(jnp.diff(steps, axis=0)).mean() + 1e-9) / (abs(steps).mean() + 1e-9)
+    return jnp.clip((_USUAL_SHARPNESS / sharpness) ** _BLUR_EXPONENT, 1, _MAX_ALLOWANCE)
+
+
 class Region(NamedTuple):
     """Where a texture map is strongest.
 
@@ -109,8 +120,8 @@ def _interval_mask(length: int, start: Array, end: Array) -> Array:
     return ((start <= jnp.arange(length)) & (jnp.arange(length) < end)).astype(jnp.float32)
 
 
-def strongest_region(log_texture: Array, max_drop: ArrayLike, cam: Array) -> Region:
-    """Find the region in which an (H, W) texture, weighted by the Grad-CAM map, is strongest.
+def strongest_region(log_texture: Array, max_drop: ArrayLike, weights: Array) -> Region:
+    """Find the region in which an (H, W) texture, times the (H, W) `weights`, is strongest.
 
     The region is the pixels above a threshold. That lies halfway between the texture at the core
     and in the surroundings, but at most `max_drop` below the core.
@@ -118,7 +129,7 @@ def strongest_region(log_texture: Array, max_drop: ArrayLike, cam: Array) -> Reg
     height, width = log_texture.shape
     radius = max(2, int(_CORE_WINDOW * min(height, width) / 2))
     local_mean = materialize(blur(log_texture, np.ones(2 * radius + 1)))
-    row, column = peak(jnp.exp(local_mean) * (cam + _CAM_FLOOR))
+    row, column = peak(jnp.exp(local_mean) * weights)
 
     def window_around(centre: Array, length: int) -> Array:
         half = _SURROUNDINGS_WINDOW * length / 2

@@ -8,7 +8,7 @@ from jaxperturb.runs.job import Job
 from jaxperturb.runs.settings import RunSettings, identity
 
 # Format 1 lacks these. At their published values, a method computes what it did without them.
-_ADDED_SETTINGS = ("task", "tolerance", "relative", "noise_scale", "border")
+_ADDED_SETTINGS = ("task", "tolerance", "relative", "noise_scale", "border", "max_patches")
 # The same holds for these, but only at these values.
 _ADDED_DEFAULTS = {"target_classes": 9, "momentum": None, "diversity": None, "random_start": True}
 _ADDED_PREPROCESSING = ("crop_rounding", "pixel_range")

@@ -1,6 +1,7 @@
 """The panels of each kind of result's figure, which the commands and `plot` both draw."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import cv2
 import numpy as np
@@ -115,9 +116,10 @@ def defence_panels(result: Defence) -> list[Panel]:
     panels += [
         Panel(title, stages[name]) for name, title in _DEFENCE_STAGES.items() if name in stages
     ]
-    verdict = "a patch" if result.found else "no patch"
+    boxes = result.patch_boxes()
+    verdict = {0: "no patch", 1: "a patch"}.get(len(boxes), f"{len(boxes)} patches")
     prediction = head.cell_text(head.cell(result.predictions), result.class_names)
-    candidate = pictures.boxed(image, result.candidate)
+    candidate = reduce(pictures.boxed, [result.candidate, *boxes[1:]], image)
     return [
         *panels,
         Panel(f"Candidate\nscore {result.score:.2f}: {verdict}", candidate),

@@ -5,7 +5,8 @@ import pytest
 
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.patch_defence import as_jpeg, overlap
+from benchmarks.camera import as_jpeg
+from benchmarks.patch_defence import overlap
 from jaxperturb.attack.placement import disc
 from jaxperturb.defend.boxes import box_masks
 from jaxperturb.defend.seams import Seams, best_rectangle

@@ -46,6 +46,7 @@ class DefendJob(Job):
         "found",
         "score",
         *BOX_COLUMNS,
+        "more_boxes",
         "restored_prediction",
         "restored_prediction_name",
         "saved",
@@ -88,9 +89,10 @@ class DefendJob(Job):
         return f"Patch removal with preset {preset}, threshold {threshold} and {fill}."
 
     def changed_since_format_1(self) -> str | None:
-        return defence_changed(self.model, self.options.get("preset"))
+        return defence_changed(self.options)
 
     def completed(self, row: Row) -> Row:
+        row = {"more_boxes": None, **row}
         if row["label"] is None:
             return row
         return {
@@ -128,12 +130,14 @@ class DefendJob(Job):
         image = as_floats(defence.images)
         before = self.head.predict(np.asarray(defence.input_logits))
         saved = f"{RESTORED}/{item.name}.{'png' if fits_png(image[None])[0] else 'npy'}"
+        more_boxes = [" ".join(map(str, box)) for box in defence.patch_boxes()[1:].tolist()]
         row = {
             **self.truth(label, before),
             **self.named("prediction", before),
             "found": defence.found,
             "score": defence.score,
             **(dict(zip(BOX_COLUMNS, defence.box, strict=True)) if defence.found else {}),
+            "more_boxes": "; ".join(more_boxes) or None,
             **self.named("restored_prediction", defence.predictions),
             "restored_correct": self.truth(label, defence.predictions).get("correct"),
             "saved": saved,

@@ -30,10 +30,8 @@ def attack_changed(model: Classifier) -> str | None:
     return "a stochastic model is now judged on many draws" if model.stochastic else None
 
 
-def defence_changed(model: Classifier, preset: str | None = None) -> str | None:
-    """Why the patch defence finds something else now, if it does."""
-    height, width, channels = input_shape_of(model)
-    is_colour_photograph = min(height, width) >= PUBLISHED_SIDE and channels > 1
-    if preset == "published" or is_colour_photograph:
+def defence_changed(settings: Settings) -> str | None:
+    """Why the patch defence with these settings finds something else now, if it does."""
+    if settings.get("preset") == "published" and settings.get("max_patches", 1) == 1:
         return None
-    return "the patch defence has changed for small and for grey images"
+    return "the patch defence now finds more patches"

@@ -93,7 +93,7 @@ class SweepJob(Job):
         if self.result_type is Attack:
             return "a sweep of attacks now marks the images that needed none"
         if self.result_type is Defence:
-            return defence_changed(self.model, self.options.get("preset"))
+            return defence_changed(self.options)
         return explainer_changed(self.model, self.method, self.options, bool(self.boxes))
 
     def _classes(self, images: np.ndarray, inputs: Sequence[Input]) -> np.ndarray | None:
