@@ -27,9 +27,9 @@ def as_jpeg(images: np.ndarray, quality: int) -> np.ndarray:
     return np.stack([saved(image) for image in images])
 
 
-def through_lens(images: np.ndarray) -> np.ndarray:
+def through_lens(images: np.ndarray, blurs: tuple[float, float] = BLURS) -> np.ndarray:
     """Blur and compress whole images, and return them as uint8."""
-    sigmas = np.random.default_rng(0).uniform(*BLURS, len(images))
+    sigmas = np.random.default_rng(0).uniform(*blurs, len(images))
     blurred = [cv2.GaussianBlur(x, (0, 0), sigma) for x, sigma in zip(images, sigmas, strict=True)]
     return as_jpeg(np.stack(blurred).clip(0, 1), JPEG_QUALITY)
 

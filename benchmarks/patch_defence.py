@@ -1,30 +1,25 @@
 """How well patches work, and how well the defence finds and removes them.
 
 Patches are trained on the first half of the photographs and kept in --out. Every figure is from
-the second half. The attack on the defence is slow, and runs on the first model only.
+the second half.
 """
 
 import argparse
-import json
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
 
-import cv2
 import jax
 import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
 from benchmarks.camera import as_jpeg, photographed, through_lens
-from benchmarks.patch_set import ADAPTIVE, RECIPES, PatchRecipe, trained
+from benchmarks.patch_set import ADAPTIVE, ORDINARY, PRINTABLE, RECIPES, PatchRecipe, trained
 from benchmarks.photographs import Photographs, halves
 from jaxperturb.defend.boxes import box_masks, union_mask
 from jaxperturb.types import AnyArray, Json
-from jaxperturb.viz.plots import render
 
 # This many more trials have the patch against an edge or in a corner.
 AT_THE_BORDER = 32
@@ -54,12 +49,6 @@ def _border_corners(size: tuple[int, ...], side: int) -> np.ndarray:
     return (places * np.subtract(size, side)).astype(int)
 
 
-def _telea(images: np.ndarray, holes: np.ndarray) -> np.ndarray:
-    """Fill the holes with OpenCV's inpainting by Telea's method."""
-    pairs = zip(np.rint(images * 255).astype(np.uint8), holes.astype(np.uint8), strict=True)
-    return np.stack([cv2.inpaint(image, hole, 3, cv2.INPAINT_TELEA) for image, hole in pairs])
-
-
 def measure_patch(
     model: jp.Classifier, recipe: PatchRecipe, patch: jp.Patch, test: Photographs
 ) -> dict[str, Json]:
@@ -81,31 +70,25 @@ def measure_patch(
         return float((np.asarray(model(images)).argmax(1) == labels).mean())
 
     ours = jax.device_get(jp.remove_patch(model, trial.patched))
-    published = jax.device_get(jp.remove_patch(model, trial.patched, preset="published"))
     holes = box_masks(trial.box, size, np)
     row = {
         "success": works[:count].mean(),
         "success at the border": works[count:].mean(),
         "found": ours.found[works].mean(),
         "iou": overlap(ours.box, trial.box)[works].mean(),
-        "edge error": np.median(np.abs(ours.box - trial.box)[works].max(1)),
-        "published iou": overlap(published.box, trial.box)[works].mean(),
         "success despite the defence": (ours.predictions == recipe.target).mean(),
         "accuracy attacked": (trial.predictions == labels).mean(),
-        "accuracy published": (published.predictions == labels).mean(),
         "accuracy defended": (ours.predictions == labels).mean(),
         "accuracy true box": accuracy(jp.fill_holes(trial.patched, holes)),
     }
     if recipe.size == DEFAULT_SIDE and recipe.group == "square":
-        row["accuracy true box, Telea"] = accuracy(_telea(trial.patched, holes))
         lossy = jax.device_get(jp.remove_patch(model, as_jpeg(trial.patched[:SUBSET], quality=75)))
         still_works = lossy.input_logits.argmax(1) == recipe.target
         row |= {
             "success as JPEG": still_works.mean(),
             "found as JPEG": lossy.found[still_works].mean(),
         }
-    scores = {"default": ours.score[works].tolist(), "published": published.score[works].tolist()}
-    return {name: float(value) for name, value in row.items()} | {"scores": scores}
+    return {name: float(value) for name, value in row.items()}
 
 
 def measure_photographed(
@@ -173,85 +156,58 @@ def measure_several(
 def harmless(images: np.ndarray, side: int = DEFAULT_SIDE) -> dict[str, AnyArray]:
     """Make images that could raise a false alarm, by their description.
 
-    They are photographs with a square that was not optimised, and textures that fill the frame.
+    They are photographs with a square that was not optimised, and a texture that fills the frame.
     """
     count, height, width, _ = images.shape
     random = np.random.default_rng(0)
     corners = random.integers(0, min(height, width) - side, (count, 2))
     squares = {
         "a square of another photograph": np.roll(images, 1, 0)[:, 80 : 80 + side, 80 : 80 + side],
-        "a square of one colour": np.tile(random.random((count, 1, 1, 3)), (1, side, side, 1)),
         "a square of noise": random.random((count, side, side, 3)),
     }
-    textures = []
-    for index in range(count):
-        cell = 1 + index % 8
-        colours = random.random((height, width, 3))
-        textures.append(colours.repeat(cell, 0).repeat(cell, 1)[:height, :width])
     return {
         **{name: jp.apply_patch(images, square, corners) for name, square in squares.items()},
         "a photograph shrunk and tiled 4 × 4": np.tile(images[:, ::4, ::4], (1, 4, 4, 1)),
-        "random colours in cells of 1 to 8 pixels": np.stack(textures),
     }
 
 
 def measure_clean(model: jp.Classifier, test: Photographs) -> dict[str, Json]:
     """Measure what the defence does to images without an adversarial patch."""
     ours = jp.remove_patch(model, test.images)
-    published = jp.remove_patch(model, test.images, preset="published")
     blurred = through_lens(test.images)
     others = harmless(test.images[:SUBSET]).items()
     return {
         "touched": float(ours.found.mean()),
         "touched through a lens": float(jp.remove_patch(model, blurred).found.mean()),
-        "touched published": float(published.found.mean()),
         "accuracy": float((ours.input_logits.argmax(1) == test.labels).mean()),
         "accuracy defended": float((ours.predictions == test.labels).mean()),
-        "accuracy published": float((published.predictions == test.labels).mean()),
         **{name: float(jp.remove_patch(model, images).found.mean()) for name, images in others},
-        "scores": {"default": ours.score.tolist(), "published": published.score.tolist()},
     }
 
 
-def plot_curves(results: dict[str, dict[str, Json]]) -> Image.Image:
-    """Draw the ROC curves of both detectors, in a panel for each model."""
-    figure = Figure((4.6 * len(results), 3.6), dpi=100, layout="constrained")
-    (panels,) = figure.subplots(1, len(results), squeeze=False)
-    for axes, (name, rows) in zip(panels, results.items(), strict=True):
-        for preset, label in (("default", "default"), ("published", "Grad-CAM's density")):
-            clean = np.array(rows["clean"]["scores"][preset])
-            patched = np.concatenate([rows[recipe.name]["scores"][preset] for recipe in RECIPES])
-            thresholds = np.unique([*clean, *patched, np.inf])[::-1, None]
-            axes.plot((clean >= thresholds).mean(1), (patched >= thresholds).mean(1), label=label)
-            if preset == "default":
-                axes.plot((clean >= 1).mean(), (patched >= 1).mean(), "ko", label="threshold 1")
-        axes.set(title=name, xlabel="clean photographs touched", ylabel="working patches found")
-        axes.legend(loc="lower right")
-        axes.grid(alpha=0.3)
-    return render(figure)
+def _report(title: str, row: dict[str, Json]) -> None:
+    print(f"{title}:", ", ".join(f"{name} {value:.3f}" for name, value in row.items()), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.patch_defence", description=__doc__)
     parser.add_argument("images", type=Path, help="ImageNet photographs, with a labels.csv")
-    parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k", "resnet50.a1_in1k"])
+    parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k"])
     parser.add_argument("--out", type=Path, default=Path("runs/patch-defence"))
     options = parser.parse_args()
-    results = {}
     for name in options.models:
+        print(name)
         model = tb.load(name)
-        folder = options.out / name
         training, test = halves(options.images, model)
-        rows = results[name] = {"clean": measure_clean(model, test)}
-        recipes = RECIPES + ADAPTIVE if name == options.models[0] else RECIPES
-        for recipe in recipes:
-            patch = trained(recipe, model, training.images, folder)
-            rows[recipe.name] = measure_patch(model, recipe, patch, test)
-        for label, row in rows.items():
-            figures = {key: round(value, 3) for key, value in row.items() if key != "scores"}
-            print(name, label, figures)
-        (folder / "results.json").write_text(json.dumps(rows))
-    plot_curves(results).save(options.out / "roc.png")
+        patch_of = partial(trained, model=model, images=training.images, folder=options.out / name)
+        _report("clean", measure_clean(model, test))
+        for recipe in ADAPTIVE + RECIPES:
+            _report(recipe.name, measure_patch(model, recipe, patch_of(recipe), test))
+        for recipe in ORDINARY[-1], PRINTABLE:
+            _report(f"{recipe.name}, camera", measure_photographed(model, patch_of(recipe), test))
+        for count in (2, 3):
+            patches = list(map(patch_of, ORDINARY))
+            _report(f"{count} patches", measure_several(model, patches, count, test))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import jaxperturb as jp
+from benchmarks.camera import MAX_ANGLE, SCALES
 from jaxperturb.types import Json
 
 
@@ -26,23 +27,23 @@ class PatchRecipe(NamedTuple):
         return self.settings.get("max_angle", 0)
 
 
-# The 66-pixel patches have the default settings. The defence was tuned on other classes.
-_SHORT = {"steps": 250}
-RECIPES = [
-    PatchRecipe("square", 879, 66, {}),  # umbrella
-    PatchRecipe("square", 340, 66, {}),  # zebra
-    PatchRecipe("square", 805, 32, {"steps": 400}),  # soccer ball
+# The defence was tuned on other classes.
+_SHORT = {"steps": 200}
+ORDINARY = [
+    PatchRecipe("square", 340, 66, _SHORT),  # zebra
     PatchRecipe("square", 988, 48, _SHORT),  # acorn
     PatchRecipe("round", 9, 80, _SHORT | {"shape": "round", "max_angle": 30}),  # ostrich
-    PatchRecipe("rotated", 937, 56, _SHORT | {"max_angle": 45}),  # broccoli
-    PatchRecipe("smooth", 949, 60, _SHORT | {"smoothness": 60}),  # strawberry
-    PatchRecipe("smooth", 323, 72, _SHORT | {"smoothness": 60}),  # monarch
 ]
+# As one would be trained for printing: at many angles and sizes, and without fine detail.
+PRINTABLE = PatchRecipe(
+    "printable", 323, 72, _SHORT | {"max_angle": MAX_ANGLE, "scales": SCALES, "smoothness": 30}
+)  # monarch
+RECIPES = [*ORDINARY, PatchRecipe("smooth", 949, 60, _SHORT | {"smoothness": 60}), PRINTABLE]
 # These are trained against the defence.
 _STEALTHY = _SHORT | {"smoothness": 30, "stealth": 3}
 ADAPTIVE = [
-    PatchRecipe("adaptive", 949, 66, _STEALTHY),
-    PatchRecipe("adaptive-round", 949, 74, _STEALTHY | {"shape": "round"}),  # of the same area
+    PatchRecipe("adaptive-round", 949, 74, _STEALTHY | {"shape": "round"}),  # strawberry
+    PatchRecipe("adaptive-turned", 949, 66, _STEALTHY | {"max_angle": 45}),
 ]
 
 
@@ -52,7 +53,7 @@ def trained(
     """Load the recipe's patch from `folder`, after training it if it is not there."""
     path = folder / f"{recipe.name}.png"
     if not path.exists():
-        model = jp.defended(model) if recipe in ADAPTIVE else model
+        model = jp.defended(model) if "stealth" in recipe.settings else model
         patch = jp.train_patch(model, images, recipe.target, size=recipe.size, **recipe.settings)
         folder.mkdir(parents=True, exist_ok=True)
         jp.save_patch(patch, path)

@@ -16,6 +16,9 @@ class Photographs(NamedTuple):
     images: np.ndarray
     labels: np.ndarray
 
+    def first(self, count: int | None) -> "Photographs":
+        return Photographs(self.paths[:count], self.images[:count], self.labels[:count])
+
 
 def halves(folder: Path, model: jp.Classifier) -> tuple[Photographs, Photographs]:
     """Load a folder with a `labels.csv`, and split it in two, in the order of the file names."""

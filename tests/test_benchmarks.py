@@ -2,16 +2,21 @@
 
 import json
 
+import jax
+import numpy as np
 import pytest
 import torch
 
+import jaxperturb as jp
 from benchmarks.__main__ import main
+from benchmarks.adaptive_patches import FAINT_EPS, against_masking, against_removal
 from benchmarks.arithmetic import operations
 from benchmarks.case import require_close
 from benchmarks.cases import CASES
 from benchmarks.table import rewritten
 from benchmarks.tuning import VARIANTS
 from benchmarks.workload import Workload
+from jaxperturb.defend.boxes import box_masks
 from tests.helpers import assert_close
 
 
@@ -63,3 +68,22 @@ def test_the_floor_counts_both_passes():
 def test_rewriting_a_table_keeps_the_text_around_it():
     page = "Before\n<!-- a -->\nold\n<!-- end -->\nAfter\n"
     assert rewritten(page, {"a": "new\n"}) == page.replace("old", "new")
+
+
+def test_each_adaptive_patch_keeps_to_its_rules(model):
+    images = (
+        np.random.default_rng(0).integers(0, 256, (8, 2, 3, 3)).repeat(10, 1).repeat(8, 2) / 255
+    )
+    images = images.astype(np.float32)
+    found = jax.device_get(jp.certify_patch(model, images, size=6, masks=3))
+    targets, corners = np.argsort(found.logits)[:, -2], np.full((8, 2), 3, np.int32)
+    change = np.abs(against_removal(model, images, targets, corners, 6, 4) - images)
+    assert change[:, 3:9, 3:9].max() == pytest.approx(FAINT_EPS, abs=1e-6)
+    change[:, 3:9, 3:9] = 0
+    assert change.max() < 1e-6
+
+    failed = found[~found.certified]
+    attacked = against_masking(model, failed, targets[~found.certified], 3, 4)
+    is_changed = np.abs(attacked - failed.images).max(3) > 1e-6
+    assert (is_changed.sum((1, 2)) == 36).all()
+    assert not (is_changed & ~box_masks(failed.failed_masks[:, 0], (20, 24), np)).any()

@@ -30,8 +30,8 @@ _LOG_TEXTURE_ALARMS = np.log(np.array([0.09, 0.062], np.float32))  # roughness, 
 _CONTRAST_ALARM = 0.6
 # Colour images with a shorter side than this get a lower alarm level for the seam.
 _FULL_SIZE = 224
-# In a smaller image than this, blur cannot be told from plainness, nor a circle from chance.
-_LEAST_PHOTOGRAPH = 64
+# In smaller images, a circle cannot be told from chance, nor a blurred patch from a small object.
+_LEAST_SIDE_FOR_CIRCLES, _LEAST_SIDE_FOR_BLUR = 64, 192
 # These are added to Grad-CAM, which is too coarse to rule any place out. Once a patch has been
 # filled it says less still, since it does not show a patch that has failed to sway the model.
 _CAM_FLOOR, _LATER_CAM_FLOOR = 0.05, 1.0
@@ -53,9 +53,10 @@ def _channels_first(image: Array) -> Array:
     return materialize(jnp.moveaxis(image, 2, 0))
 
 
-def _is_colour_photograph(image_shape: Sequence[int]) -> bool:
+def _is_colour(image_shape: Sequence[int], least_side: int) -> bool:
+    """Say whether this is a colour image whose sides have at least this many pixels."""
     height, width, channels = image_shape
-    return channels == 3 and min(height, width) >= _LEAST_PHOTOGRAPH
+    return channels == 3 and min(height, width) >= least_side
 
 
 def _seam_alarm(image_shape: Sequence[int]) -> float:
@@ -81,15 +82,16 @@ def _cam_peak(coarse_cam: Array, size: Pair) -> tuple[Array, Array]:
 
 
 def _best_seam(
-    seams: Seams, seed: tuple[Array, Array], image_shape: Sequence[int]
+    seams: Seams, seed: tuple[Array, Array], image_shape: Sequence[int], is_rough: Array
 ) -> tuple[Array, Array]:
     """Return the box and the score of the stronger seam, straight or round."""
     rectangle, strength = best_rectangle(seams, seed)
     score = strength / _seam_alarm(image_shape)
-    if not _is_colour_photograph(image_shape):
+    if not _is_colour(image_shape, _LEAST_SIDE_FOR_CIRCLES):
         return rectangle, score
     circle, round_strength = best_circle(seams, seed)
-    round_score = round_strength / _ROUND_SEAM_ALARM
+    # A rough patch has steps along any circle inside it, and its texture gives its box anyway.
+    round_score = jnp.where(is_rough, 0, round_strength / _ROUND_SEAM_ALARM)
     return jnp.where(round_score > score, circle, rectangle), jnp.maximum(score, round_score)
 
 
@@ -107,17 +109,18 @@ def locate(image: Array, evidence: Array, is_first: ArrayLike = True) -> Candida
 
     seams = measure_seams(planes)
     textures = _log_textures(planes)
-    outline, seam_score = _best_seam(seams, seed, image.shape)
     weights = cam + jnp.where(is_first, _CAM_FLOOR, _LATER_CAM_FLOOR)
     regions = jax.vmap(strongest_region, (0, 0, None))(textures, _MAX_DROPS, weights)
     contrasts = (regions.level - regions.surroundings) / _CONTRAST_ALARM
     levels = jnp.exp(regions.level - _LOG_TEXTURE_ALARMS)
-    if _is_colour_photograph(image.shape):
+    if _is_colour(image.shape, _LEAST_SIDE_FOR_BLUR):
         levels *= blur_allowance(planes)
     texture_scores = jnp.minimum(levels, contrasts)
+    is_rough = texture_scores[_ROUGHNESS] >= 1
+    outline, seam_score = _best_seam(seams, seed, image.shape, is_rough)
 
     # Of the cues that show the patch, the most exact gives the box: the seam, then roughness.
-    chosen = jnp.where(texture_scores[_ROUGHNESS] >= 1, _ROUGHNESS, texture_scores.argmax())
+    chosen = jnp.where(is_rough, _ROUGHNESS, texture_scores.argmax())
     texture_score = texture_scores.max()
     region, texture = take_rows((regions, textures), chosen)
     enclosed = box_masks(outline, size)

@@ -5,10 +5,12 @@ import pytest
 
 import jaxperturb as jp
 import torch_bridge as tb
-from benchmarks.camera import as_jpeg
+from benchmarks.camera import as_jpeg, through_lens
 from benchmarks.patch_defence import overlap
 from jaxperturb.attack.placement import disc
 from jaxperturb.defend.boxes import box_masks
+from jaxperturb.defend.locate import locate
+from jaxperturb.defend.round_seam import best_circle
 from jaxperturb.defend.seams import Seams, best_rectangle
 from jaxperturb.io.images import sample_images
 from jaxperturb.ops.filters import blur
@@ -43,6 +45,67 @@ def test_other_shapes_count_by_their_bounding_box(gullible, scenes, options):
     half = 12 if "mask" in options else 12 * (np.cos(np.pi / 6) + np.sin(np.pi / 6))
     true = np.array([[32 - half, 42 - half, 32 + half, 42 + half]] * 4)
     assert overlap(np.asarray(jp.remove_patch(gullible, patched).box), true).min() > 0.75
+
+
+THREE = np.array([[2, 4, 26, 28], [44, 30, 68, 54], [10, 66, 34, 90]])
+
+
+def _with_patches(scenes, patches):
+    images = scenes.copy()
+    for patch, (top, left, bottom, right) in zip(patches, THREE, strict=False):
+        images[:, top:bottom, left:right] = patch
+    return images
+
+
+def test_patches_that_hide_each_others_effect_are_all_removed(gullible, scenes):
+    harmless = NOISE * np.float32([0.3, 1, 0.3])
+    images = np.concatenate(
+        [
+            _with_patches(scenes[:2], [NOISE, NOISE, harmless]),
+            _with_patches(scenes[2:], [NOISE]),
+        ]
+    )
+    defence = jp.remove_patch(gullible, images)
+    assert [len(one.patch_boxes()) for one in defence] == [3, 3, 1, 1]
+    for one in defence[:2]:
+        boxes = one.patch_boxes()
+        assert overlap(boxes[boxes[:, 1].argsort()], THREE).min() > 0.7
+    outside = ~box_masks(np.asarray(defence.boxes), images.shape[1:], np).any(1)
+    np.testing.assert_array_equal(defence.restored[outside], images[outside])
+    assert (defence.predictions == 0).all()
+    assert_close(defence.logits, gullible(defence.restored))
+    assert "3 patches" in defence[0].plot().axes[1].get_title()
+
+
+def test_a_smooth_round_patch_is_boxed_by_its_seam(gullible, scenes):
+    patched = jp.apply_patch(scenes, FLAT, CORNERS, mask=disc((24, 24)))
+    defence = jp.remove_patch(gullible, patched)
+    assert defence.found.all() and np.abs(defence.box - BOXES).max() <= 1
+
+
+@pytest.mark.parametrize(("diameter", "top", "left"), [(15, 40, 50), (30, 20, 41), (47, 33, 22)])
+def test_the_search_for_a_circle_has_the_outline_of_a_round_patch(diameter, top, left):
+    inside = np.zeros((96, 100), np.float32)
+    inside[top : top + diameter, left : left + diameter] = disc((diameter, diameter))
+    down, right = (np.diff(inside, axis=axis, prepend=0, append=0) for axis in (0, 1))
+    seams = Seams(*(np.float32(rise > 0) for rise in (down, -down, right, -right)))
+    box, score = jax.jit(best_circle)(seams, (48, 48))
+    assert box.tolist() == [top, left, top + diameter, left + diameter]
+    assert float(score) == pytest.approx(np.sqrt(np.pi * diameter))
+
+
+def test_a_faint_patch_counts_only_in_a_blurred_photograph():
+    blotches = np.random.default_rng(0).random((8, 8, 3)).repeat(8, 0).repeat(8, 1)
+    scene = sample_images((192, 192, 3), 2)[1:]
+    patched = np.asarray(jp.apply_patch(scene, np.float32(0.3 + 0.4 * blotches), (64, 64)))
+    (blurred,) = through_lens(patched, blurs=(1.2, 1.2)) / np.float32(255)
+    # The same patch, in surroundings that grain has made sharp.
+    grainy = (blurred + 0.02 * random_array(192, 192, 1)).clip(0, 1)
+    grainy[56:136, 56:136] = blurred[56:136, 56:136]
+    evidence = np.pad(np.ones((2, 2), np.float32), 2)
+    found, missed = (jax.jit(locate)(image, evidence) for image in (blurred, grainy))
+    assert found.score >= 1 > missed.score
+    assert overlap(found.box[None], np.array([[64, 64, 128, 128]])) > 0.6
 
 
 def test_a_patch_is_still_found_after_jpeg(gullible, scenes):
