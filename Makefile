@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 # With an NVIDIA card this is the extra that uses it. CUDA 13 needs driver 580 and a Turing card.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
@@ -29,20 +30,20 @@ demo: install
 	$(BIN)/jaxperturb demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 2 -m "not slow and not docs" $(ARGS)
+	$(PYTEST) -m "not slow and not docs" $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -q --numprocesses 2 -m slow
+	$(PYTEST) -m slow
 
 # Gives the CPU a card's schedule, kernels and TF32. `make test-as-gpu AS_GPU=tests` runs all of it.
-AS_GPU ?= tests/gpu tests/engine tests/explain/test_goldens.py tests/test_bfloat16.py
+AS_GPU ?= tests/gpu tests/engine/test_shapes.py tests/defend/test_certificates.py tests/test_bfloat16.py
 test-as-gpu: install
-	$(BIN)/pytest -q --numprocesses 2 --as-gpu -m "not slow and not docs" $(AS_GPU)
+	$(PYTEST) --as-gpu -m "not slow and not docs" $(AS_GPU)
 
 # Runs every Python block and command in the README and docs/ as written, and
 # each docstring's example.
 test-docs: install
-	$(BIN)/pytest -q --numprocesses 2 -m docs
+	$(PYTEST) -m docs
 
 # Installs a built wheel in a fresh environment outside the checkout, and runs the demo there.
 test-wheel: install

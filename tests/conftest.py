@@ -1,11 +1,21 @@
+import gc
 import os
 from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
 # PyTorch shares the card with JAX in these tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# LLVM's optimiser takes most of the time on tiny inputs. Tests marked `optimised` run with it.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+# Compiling takes most of the time on tiny inputs, so LLVM's optimiser is off. JAX 0.10 also has an
+# older code generator, which is twice as quick. Tests marked `optimised` compile as users do.
+QUICK_FLAGS = ["--xla_backend_optimization_level=0"]
+USERS_OPTIONS = {"xla_backend_optimization_level": 3}
+if version("jaxlib").startswith("0.10."):
+    QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+    USERS_OPTIONS["xla_cpu_use_fusion_emitters"] = True
+os.environ["XLA_FLAGS"] = " ".join([*QUICK_FLAGS, os.environ.get("XLA_FLAGS", "")])
+# Tracing makes many objects, and each full collection walks all of PyTorch and JAX.
+gc.set_threshold(50_000, 20, 100)
 
 os.environ["JAXPERTURB_CACHE"] = "off"
 
@@ -74,7 +84,7 @@ def _optimised_where_marked(request, monkeypatch):
     usual = compiled.compiler_options
 
     def as_for_users(device, quick):
-        return {"xla_backend_optimization_level": 3} | (usual(device, quick=quick) or {})
+        return USERS_OPTIONS | (usual(device, quick=quick) or {})
 
     if request.node.get_closest_marker("optimised"):
         monkeypatch.setattr(compiled, "compiler_options", as_for_users)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import QUICK_FLAGS
 from tests.docs.pages import PAGES, ROOT, blocks, prose
 
 SAMPLE_FILES = ROOT / "docs/sample-files.md"
@@ -54,9 +55,9 @@ def environment(tmp_path_factory):
     # For this checkout's code, and for what the pages run from the root of a clone.
     variables["PYTHONPATH"] = str(ROOT)
     variables["JAXPERTURB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    # conftest.py turns LLVM's optimiser off, which readers do not.
+    # conftest.py makes compiling quicker, which readers do not.
     flags = variables["XLA_FLAGS"].split()
-    variables["XLA_FLAGS"] = " ".join(flag for flag in flags if "optimization_level" not in flag)
+    variables["XLA_FLAGS"] = " ".join(flag for flag in flags if flag not in QUICK_FLAGS)
     return variables
 
 
