@@ -499,6 +499,8 @@ class Classifier:
 
     def blank(self, image: Array) -> Array:
         """An image of that shape in the model's mean colour, which `function` gets as zeros."""
+        if self.defender is not None:
+            return self.weights.model.blank(image)
         return jnp.broadcast_to(jnp.array(self.mean, image.dtype).clip(0, 1), image.shape)
 
     def _key_if_needed(self, key: Array | None) -> Array | None:
