@@ -25,16 +25,6 @@ def _public_objects():
 PUBLIC = _public_objects()
 
 
-def _public(name):
-    if name == "jp.GaborLayer":
-        pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
-        return jp.GaborLayer
-    return PUBLIC[name]
-
-
-NAMES = [*PUBLIC, "jp.GaborLayer"]
-
-
 def _methods(cls):
     """The class's public methods, the inherited ones of this project too."""
     for name, method in inspect.getmembers(cls, inspect.isroutine):
@@ -49,9 +39,9 @@ def _parameters(function):
     return [name for name in inspect.signature(function).parameters if name != "self"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_help_has_every_argument_and_the_result(name):
-    public = _public(name)
+    public = PUBLIC[name]
     if inspect.isfunction(public):
         assert sorted(argument_help(public.__doc__)) == sorted(_parameters(public))
         returns_nothing = inspect.signature(public).return_annotation in (None, "None")
@@ -62,9 +52,9 @@ def test_help_has_every_argument_and_the_result(name):
             assert sorted(argument_help(method.__doc__)) == sorted(_parameters(method)), method
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_no_public_signature_has_any(name):
-    public = _public(name)
+    public = PUBLIC[name]
     for function in [public] if inspect.isfunction(public) else _methods(public):
         written = inspect.unwrap(function)
         if written.__code__.co_filename.startswith("<"):  # a dataclass has made it
@@ -74,10 +64,10 @@ def test_no_public_signature_has_any(name):
 
 
 @pytest.mark.docs
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    public = _public(name)
+    public = PUBLIC[name]
     assert ">>>" in public.__doc__
     owners = [public, *vars(public).values()] if inspect.isclass(public) else [public]
     owners += [jp.Attack.plot] if public is jp.Attack else []

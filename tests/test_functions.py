@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -32,9 +33,6 @@ def function(weights, x):
 
 
 def flax_network(weights):
-    # Flax 0.12.12 cannot be imported beside JAX 0.12.2.
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
     class Network(nnx.Module):
         def __init__(self):
             rngs = nnx.Rngs(0)

@@ -4,19 +4,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 
 from jaxperturb.checks import check_count
 from jaxperturb.gabor.lipschitz import Bound, gabor_lipschitz
 from jaxperturb.ops import gabor
 from jaxperturb.ops.windows import Pair, Window
-
-try:
-    from flax import nnx
-except ImportError as error:
-    raise ImportError(
-        "GaborLayer needs Flax, and a JAX that Flax supports. The extra `flax` installs both."
-    ) from error
 
 # The limit on families, orientations and extra kernels, which only catches mistakes.
 _MAX_COUNT = 2**16

@@ -135,7 +135,7 @@ class EvaluationSettings:
     attack: Literal["auto", "pgd", "paper", "none"] = _setting(
         "auto", "The attack on the best model. paper is PGD with 200 steps and 10 restarts."
     )
-    attack_images: int | None = _setting(None, "Attack a seeded sample of this many test images.")
+    attack_images: int | None = _setting(1000, "Attack a seeded sample of this many test images.")
     eps: Sequence[float] = _setting((), "The attack's L∞ radii. By default the paper's.")
 
 

@@ -81,9 +81,6 @@ def sample_files(tmp_path_factory, environment):
 @pytest.mark.docs
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_a_page_runs_as_written(page, tmp_path, environment, sample_files):
-    needs_flax = any("from flax import" in block.code for block in blocks(page))
-    if needs_flax and os.environ.get("CI") != "true":
-        pytest.importorskip("flax.nnx", exc_type=ImportError)  # it fails beside the newest JAX
     if page != TUTORIAL:
         shutil.copytree(sample_files, tmp_path, dirs_exist_ok=True)
     assert run_page(page, tmp_path, environment) == 0

@@ -31,8 +31,7 @@ def test_links_lead_somewhere(page):
 
 @every_page
 def test_public_names_exist(page):
-    # GaborLayer is left out of `dir`, because it can be imported only with Flax.
-    names = {"jp": [*dir(jp), "GaborLayer"], "tb": dir(tb)}
+    names = {"jp": dir(jp), "tb": dir(tb)}
     for package, name in re.findall(r"`(jp|tb)\.(\w+)", prose(page)):
         assert name in names[package], f"{package}.{name}"
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from scipy.signal import correlate2d
 
 import jaxperturb as jp
@@ -32,17 +33,11 @@ CASES = {
 }
 
 
-@pytest.fixture
-def nnx():
-    # Flax 0.12.12 cannot be imported beside JAX 0.12.2.
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
 def _ours(array):
     return array[:, :, 0, 0].T if array.ndim == 4 and array.shape[1] > 1 else array.ravel()
 
 
-def _check_layer(nnx, case, parameters, images, output, gradients):
+def _check_layer(case, parameters, images, output, gradients):
     (*geometry, padding), (families, orientations, extras), biases = CASES[case]
     layer = jp.GaborLayer(
         *geometry,
@@ -71,7 +66,7 @@ def _check_layer(nnx, case, parameters, images, output, gradients):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_recorded_layer(nnx, shared, case):
+def test_the_recorded_layer(shared, case):
     recorded = np.load(shared / "golden/gabor_layer.npz")
 
     def under(prefix):
@@ -79,12 +74,12 @@ def test_the_recorded_layer(nnx, shared, case):
 
     data = under(f"{case}/")
     layer = _check_layer(
-        nnx, case, under(f"{case}/param/"), data["input"], data["output"], under(f"{case}/grad/")
+        case, under(f"{case}/param/"), data["input"], data["output"], under(f"{case}/grad/")
     )
     assert_close(layer.filters(), data["filters"], 1e-5)
 
 
-def test_the_reference_layer(nnx):
+def test_the_reference_layer():
     geometry, (families, orientations, extras), _ = CASES["strided"]
     module = reference.GaborLayer(
         *geometry,
@@ -101,7 +96,6 @@ def test_the_reference_layer(nnx):
     parameters = {name: p.detach().numpy() for name, p in module.named_parameters()}
     gradients = {name: p.grad.numpy() for name, p in module.named_parameters()}
     _check_layer(
-        nnx,
         "strided",
         parameters,
         images,
@@ -121,7 +115,7 @@ def test_the_cpu_form_is_the_plain_one_in_groups_too():
 
 
 @pytest.mark.parametrize("options", [{}, {"padding": "VALID"}, {"padding": ((0, 1), (2, 0))}])
-def test_it_has_the_shape_of_the_convolution_that_it_replaces(nnx, options):
+def test_it_has_the_shape_of_the_convolution_that_it_replaces(options):
     x = jnp.zeros((2, 1, 9, 12, 3))
     ours, theirs = (
         nnx.eval_shape(lambda kind=kind: kind(3, 4, (4, 3), (2, 3), **options, rngs=nnx.Rngs(0))(x))
@@ -130,7 +124,7 @@ def test_it_has_the_shape_of_the_convolution_that_it_replaces(nnx, options):
     assert ours.shape == theirs.shape
 
 
-def test_a_network_with_the_layer_is_a_classifier(nnx):
+def test_a_network_with_the_layer_is_a_classifier():
     def network(**options):
         layer = jp.GaborLayer(3, 4, 3, **options, rngs=nnx.Rngs(0))
         return jp.Classifier(nnx.Sequential(layer, lambda y: y.mean((1, 2))), input_shape=(6, 7, 3))
