@@ -127,7 +127,7 @@ class Guard(PatchDefender):
         candidate = self.candidates(state.filled, state.evidence, is_first)
         hole, earlier_holes = box_masks(candidate.box, size), union_mask(state.boxes, size)
         is_new = (hole & earlier_holes).sum((1, 2)) < _MAX_FILLED * hole.sum((1, 2))
-        score = candidate.score.clip(0)
+        score = jnp.float32(candidate.score.clip(0))
         is_patch = state.is_active & is_new & (score >= self.threshold)
         # The first candidate is always tried, since its score is reported whatever the threshold.
         is_tried = is_patch | (is_first & is_new)
