@@ -43,7 +43,7 @@ test-as-gpu: install
 # Runs every Python block and command in the README and docs/ as written, and
 # each docstring's example.
 test-docs: install
-	$(PYTEST) -m docs
+	$(PYTEST) -m docs $(ARGS)
 
 # Installs a built wheel in a fresh environment outside the checkout, and runs the demo there.
 test-wheel: install
