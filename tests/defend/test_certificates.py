@@ -187,6 +187,7 @@ def test_two_patches_need_masks_for_two_on_a_binary_grey_model():
     assert [int(defence(model)(attacked).argmax()) for defence in defences] == [1, 0]
 
 
+@pytest.mark.float32
 def test_the_gradient_is_the_models_under_one_mask():
     weights = random_array(8 * 8, 3)
     defended = jp.DoubleMasking(size=2, masks=2)(linear_model((8, 8, 1), 3, weights))
