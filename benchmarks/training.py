@@ -8,7 +8,7 @@ import jaxperturb as jp
 from benchmarks.case import OURS, Call, Case, require_close
 from benchmarks.workload import Workload
 from jaxperturb.training.epochs import Epochs
-from torch_bridge.loading.gabor_checkpoints import to_module
+from torch_bridge.loading.gabor_networks import to_module
 
 BATCH = 128
 
@@ -34,7 +34,7 @@ def train(workload: Workload) -> Case:
     start = jp.Training.start(network)
 
     def ours() -> Call:
-        epochs = Epochs(network, data, recipe)
+        epochs = Epochs(start, data, recipe)
         return lambda: epochs.run(start.state, 0, None)[1][0]
 
     def theirs(layout: torch.memory_format) -> Call:

@@ -72,6 +72,7 @@ from .gabor.layer import GaborLayer as GaborLayer
 from .gabor.lipschitz import gabor_lipschitz as gabor_lipschitz
 from .gabor.lipschitz import sigma_regularizer as sigma_regularizer
 from .gabor.network import GaborNetwork as GaborNetwork
+from .gabor.spectrum import singular_values as singular_values
 from .io.boxes import fit_boxes as fit_boxes
 from .io.datasets import Dataset as Dataset
 from .io.images import UnreadableImageError as UnreadableImageError

@@ -1,7 +1,7 @@
 """Names for the types that many functions take."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -40,3 +40,5 @@ Key: TypeAlias = jax.Array | int
 Ids: TypeAlias = Sequence[int] | AnyArray
 # Called with the work that is done, and the work in all.
 Progress: TypeAlias = Callable[[float, float], None]
+# How a Gabor layer's filters start: from `ops.gabor.narrow_start`, or from the authors' N(0, 1).
+GaborStart: TypeAlias = Literal["narrow", "published"]

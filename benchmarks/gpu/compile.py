@@ -132,8 +132,8 @@ def count_network(name: str) -> Counts:
     with h100.compiling() as programs:
         network = network_of(name)
         data = jp.Dataset(np.zeros((BATCH, *network.input_shape), np.uint8), np.arange(BATCH) % 10)
-        trainer = epochs.Epochs(network, data, jp.Recipe(batch_size=BATCH))
-        trainer.run(jp.Training.start(network).state, 0, None)
+        start = jp.Training.start(network)
+        epochs.Epochs(start, data, jp.Recipe(batch_size=BATCH)).run(start.state, 0, None)
         return count_main_program(programs, BATCH)
 
 

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from jaxperturb.cli.cache import cache_folder
 from jaxperturb.cli.model_options import LoadKeywords
 from jaxperturb.io.files import PathLike, write_json
-from jaxperturb.io.models import load_model, save_model
+from jaxperturb.io.models import load_model, save_model, with_options
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.runs.fingerprints import file_checksum, fingerprint
 
@@ -126,10 +126,14 @@ def load_converted(
         entry = folder / f"{entry_name}.safetensors"
     if entry and (cached := _read_entry(entry)):
         return cached
-    import torch_bridge
+    from torch_bridge.loading.load import load_source
+    from torch_bridge.loading.source import NoModuleError
 
-    source = torch_bridge.load_source(name, trust_code=trust_code, **keywords)
-    model = source.classifier()
+    try:
+        source = load_source(name, trust_code=trust_code, **keywords)
+        model, repository, notes = source.classifier(), source.repository, source.notes
+    except NoModuleError as checkpoint:
+        model, repository, notes = with_options(checkpoint.model, name, keywords), None, ()
     if entry:
-        _write_entry(entry, model, source.repository, source.notes)
-    return model, source.notes
+        _write_entry(entry, model, repository, notes)
+    return model, notes

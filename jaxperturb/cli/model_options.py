@@ -141,11 +141,11 @@ class ModelOptions:
     @cached_property
     def _converted(self) -> "Classifier":
         from jaxperturb.cli.model_cache import load_converted
-        from jaxperturb.io.models import is_saved_model, load_with_options
+        from jaxperturb.io.models import is_saved_model, load_model, with_options
 
         keywords = self.keywords()
         if Path(self.model).is_file() and is_saved_model(self.model):
-            return load_with_options(self.model, keywords)
+            return with_options(load_model(self.model), self.model, keywords)
         model, notes = load_converted(self.model, keywords, self.trust_code)
         for note in notes:
             console.print(as_options(note))

@@ -18,7 +18,7 @@ from typer.core import TyperCommand
 
 from jaxperturb.cli.cluster import CLUSTER_HELP, Cluster
 from jaxperturb.cli.data_options import parse_pixel_range
-from jaxperturb.cli.options import fraction, fractions, parse_shape
+from jaxperturb.cli.options import fraction, fractions, parse_numbers, parse_shape
 from jaxperturb.training.settings import DataSettings, EvaluationSettings, NetworkSettings, Recipe
 from jaxperturb.viz.wording import as_typed
 
@@ -38,6 +38,7 @@ _FLAGS = {
     "adversarial": ("--train-adv/--no-train-adv",),
     "adversarial_eps": ("--adv-eps",),
     "adversarial_steps": ("--adv-steps",),
+    "adversarial_warmup": ("--adv-warmup",),
 }
 
 
@@ -52,6 +53,10 @@ def _parse_labels(text: str) -> str:
     return text if text == "folders" else os.path.abspath(text)
 
 
+def _parse_channels(name: str, text: str) -> list[float]:
+    return list(parse_numbers(name, text, float, "0.5,0.5,0.5"))
+
+
 # The settings that are converted from what is typed: the option's type, and the conversion.
 _PARSERS: dict[str, tuple[object, Callable[..., object]]] = {
     "dataset": (str, _parse_dataset),
@@ -61,6 +66,10 @@ _PARSERS: dict[str, tuple[object, Callable[..., object]]] = {
     "input_shape": (str, parse_shape),
     "schedule": (list[int], list),
     "adversarial_eps": (str, partial(fraction, "adv-eps")),
+    "weights": (str, os.path.abspath),
+    "mean": (str, partial(_parse_channels, "mean")),
+    "std": (str, partial(_parse_channels, "std")),
+    "optimizer": (str, str.lower),
     "eps": (list[str], partial(fractions, "eps")),
 }
 
@@ -82,7 +91,7 @@ def _help_text(setting: Field) -> str:
     text, default = setting.metadata["help"], setting.default
     if setting.name == "augment":
         return f"{text} The default depends on the data set."
-    if default is None or default is False or default == ():
+    if default is None or isinstance(default, bool) or default == ():
         return text
     values = default if isinstance(default, tuple) else [default]
     return f"{text} By default {' '.join(map(as_typed, values))}."
@@ -156,7 +165,7 @@ def train(
         typer.Option("--overwrite", help="Replace an earlier training, after one epoch of this."),
     ] = False,
     trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Open a checkpoint that can run code.")
+        bool, typer.Option("--trust-code", help="Open a model or a checkpoint that can run code.")
     ] = False,
     cluster: Annotated[
         str | None, typer.Option(help=f"{CLUSTER_HELP} Add @HOST:PORT, at which rank 0 listens.")
@@ -166,7 +175,7 @@ def train(
     ] = None,
     **options: object,
 ) -> None:
-    """Train a network with or without Gabor layers, and attack the best epoch's model."""
+    """Train your own network or one of the Gabor paper's, and attack the best epoch's model."""
     from jaxperturb.runs.locks import claimed
     from jaxperturb.training.folder import TrainFolder
 

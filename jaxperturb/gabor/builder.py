@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxperturb.model.entries import Entry, Role
 from jaxperturb.model.graph import INPUT, Graph, Layer, Node
-from jaxperturb.ops.gabor import rotated_grids
+from jaxperturb.model.network import BatchNorm
+from jaxperturb.ops.gabor import narrow_start, rotated_grids
 from jaxperturb.ops.windows import Window
+from jaxperturb.types import GaborStart
 
 # In training, the graph finds the random key for dropout among its weights, under this name.
 DROPOUT_KEY = "<key>"
@@ -19,56 +21,10 @@ _BATCH_NORM_EPS = 1e-5
 
 # Takes a random generator and a shape, and returns the initial value of a weight.
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
-Role = Literal["parameter", "statistic", "constant", "counter"]
-
-
-class Entry(NamedTuple):
-    """The description of one tensor in the PyTorch state dict.
-
-    Attributes:
-        shape: Its shape in PyTorch.
-        role: A trained "parameter", a BatchNorm's running "statistic", a Gabor layer's "constant"
-            grid, or a BatchNorm's "counter" of batches. The graph reads only the first two.
-        initialize: Gives its initial value.
-        axes: PyTorch's axes, in the order that the graph's array has them. Axes that are not
-            listed have length 1, and the graph's array lacks them.
-    """
-
-    shape: tuple[int, ...]
-    role: Role
-    initialize: Initializer
-    axes: tuple[int, ...] = (0,)
-
-    def _permutation(self) -> list[int]:
-        dropped = [axis for axis in range(len(self.shape)) if axis not in self.axes]
-        return [*self.axes, *dropped]
-
-    def from_torch(self, array: ArrayLike) -> np.ndarray:
-        """Convert the tensor from PyTorch's layout to the graph's."""
-        moved = np.asarray(array, np.float32).transpose(self._permutation())
-        return np.ascontiguousarray(moved.reshape(moved.shape[: len(self.axes)]))
-
-    def to_torch(self, array: ArrayLike) -> np.ndarray:
-        """Convert the tensor from the graph's layout to PyTorch's."""
-        permutation = self._permutation()
-        with_all_axes = np.asarray(array).reshape([self.shape[axis] for axis in permutation])
-        return with_all_axes.transpose(np.argsort(permutation)).copy()
-
-    def constant_value(self) -> np.ndarray:
-        """Return the value of a "constant" entry, which does not depend on the generator."""
-        return np.array(self.initialize(np.random.default_rng(0), self.shape))
-
-
-class BatchNorm(NamedTuple):
-    """A BatchNorm in training. The node `moments` gives the batch's mean and variance."""
-
-    name: str
-    moments: str
-    momentum: float
 
 
 def _constant(value: ArrayLike) -> Initializer:
-    return lambda random, shape: np.broadcast_to(value, shape)
+    return lambda random, shape: np.broadcast_to(np.asarray(value, np.float32), shape)
 
 
 def _uniform(fan_in: int) -> Initializer:
@@ -94,19 +50,27 @@ class Builder:
         families: For each of the first convolutions, the number of families of the Gabor layer
             that replaces it. 0 keeps the convolution.
         orientations: The number of angles in a family.
+        start: How the Gabor filters start.
         training: Whether to build dropout and BatchNorm as in PyTorch's train mode.
     """
 
     def __init__(
-        self, input_shape: Sequence[int], families: Sequence[int], orientations: int, training: bool
+        self,
+        input_shape: Sequence[int],
+        families: Sequence[int],
+        orientations: int,
+        start: GaborStart,
+        training: bool,
     ) -> None:
         self._remaining_families = iter(families)
         self._orientations = orientations
+        self._start = start
         self._training = training
         self.shapes = {INPUT: tuple(input_shape)}
         self.nodes: list[Node] = []
         self.layers: list[Layer] = []
         self.entries: dict[str, Entry] = {}
+        self.initializers: dict[str, Initializer] = {}
         self.batch_norms: list[BatchNorm] = []
 
     def graph(self) -> Graph:
@@ -132,6 +96,12 @@ class Builder:
         self.layers.append(Layer(name, module_type, x, torch_shape, stored_axes))
         return x
 
+    def _entry(self, key: str, shape: tuple[int, ...], role: Role, value: ArrayLike) -> str:
+        """Add a tensor that is not trained."""
+        self.entries[key] = Entry(shape, role)
+        self.initializers[key] = _constant(value)
+        return key
+
     def _parameter(
         self,
         key: str,
@@ -139,7 +109,8 @@ class Builder:
         initialize: Initializer,
         axes: tuple[int, ...] = (0,),
     ) -> str:
-        self.entries[key] = Entry(shape, "parameter", initialize, axes)
+        self.entries[key] = Entry(shape, "parameter", axes)
+        self.initializers[key] = initialize
         return key
 
     def conv(
@@ -163,7 +134,7 @@ class Builder:
         *input_size, inputs = self.shapes[x]
         shape = (*window.output_size(input_size), outputs)
         if families := next(self._remaining_families, 0):
-            weights = self._gabor_weights(name, inputs, outputs, size, families)
+            weights = self._gabor_weights(name, inputs, outputs, window, families)
             y = self.node(
                 "gabor", x, *weights, shape=shape, window=window, orientations=self._orientations
             )
@@ -182,21 +153,22 @@ class Builder:
         return self.name_layer(name, "Conv2d", y)
 
     def _gabor_weights(
-        self, name: str, inputs: int, outputs: int, size: int, families: int
+        self, name: str, inputs: int, outputs: int, window: Window, families: int
     ) -> list[str]:
         """Add a Gabor layer's entries, and return the keys that the "gabor" operator takes."""
         filter_count = families * self._orientations
-        bank = [
-            self._parameter(f"{name}.{parameter}", (families, 1, 1, 1), _normal())
-            for parameter in FAMILY_PARAMETERS
-        ]
+        bank = []
+        narrow = narrow_start(families, window.size, window.stride).reshape(4, -1, 1, 1, 1)
+        for parameter, values in zip(FAMILY_PARAMETERS, narrow, strict=True):
+            initialize = _constant(values) if self._start == "narrow" else _normal()
+            bank.append(self._parameter(f"{name}.{parameter}", values.shape, initialize))
         bank.append(self._parameter(f"{name}.alphas", (filter_count, 1, 1), _normal()))
 
         # The graph computes these grids by itself, but the authors' state dicts hold them.
-        thetas, x, y = rotated_grids((size, size), self._orientations)
+        thetas, x, y = rotated_grids(window.size, self._orientations)
         x, y = x[None], y[None]
         for key, grid in {"thetas": thetas, "x": x, "y": y, "x_sq": x**2, "y_sq": y**2}.items():
-            self.entries[f"{name}.{key}"] = Entry(grid.shape, "constant", _constant(grid))
+            self._entry(f"{name}.{key}", grid.shape, "constant", grid)
 
         responses = inputs * filter_count
         mixing = self._parameter(
@@ -222,16 +194,15 @@ class Builder:
         shape = self.shapes[x][-1:]
         weight = self._parameter(f"{name}.weight", shape, _constant(1))
         bias = self._parameter(f"{name}.bias", shape, _constant(0))
-        mean, variance = f"{name}.running_mean", f"{name}.running_var"
-        self.entries[mean] = Entry(shape, "statistic", _constant(0))
-        self.entries[variance] = Entry(shape, "statistic", _constant(1))
-        self.entries[f"{name}.num_batches_tracked"] = Entry((), "counter", _constant(0))
+        mean = self._entry(f"{name}.running_mean", shape, "statistic", 0)
+        variance = self._entry(f"{name}.running_var", shape, "statistic", 1)
+        self._entry(f"{name}.num_batches_tracked", (), "counter", 0)
         if not self._training:
             y = self.node("batch_norm", x, mean, variance, weight, bias, eps=_BATCH_NORM_EPS)
             return self.name_layer(name, "BatchNorm2d", y)
         output_and_moments = self.node("train_batch_norm", x, weight, bias, eps=_BATCH_NORM_EPS)
         moments = self.node("item", output_and_moments, shape=shape, index=1)
-        self.batch_norms.append(BatchNorm(name, moments, momentum))
+        self.batch_norms.append(BatchNorm(moments, mean, variance, momentum))
         return self.node("item", output_and_moments, index=0)
 
     def dropout(self, x: str, probability: float) -> str:

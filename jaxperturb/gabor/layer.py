@@ -1,16 +1,18 @@
 """The Gabor layer as a Flax NNX module."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxperturb.checks import check_count
+from jaxperturb.checks import check_choice, check_count
 from jaxperturb.gabor.lipschitz import Bound, gabor_lipschitz
 from jaxperturb.ops import gabor
 from jaxperturb.ops.windows import Pair, Window
+from jaxperturb.types import GaborStart
 
 # The limit on families, orientations and extra kernels, which only catches mistakes.
 _MAX_COUNT = 2**16
@@ -37,6 +39,8 @@ class GaborLayer(nnx.Module):
         use_bias: Whether each output has a bias (the authors' `bias2`). The default is False.
         plain: Whether to use XLA's own convolution on a CPU too. That is slower, but `jax.jvp`
             needs it. The default is False.
+        start: "narrow", the default, starts the filters as slow waves in a narrow envelope.
+            "published" draws λ, ψ, σ and γ from N(0, 1), as the authors do.
         rngs: The random streams that initialise the parameters.
 
     Example:
@@ -62,11 +66,13 @@ class GaborLayer(nnx.Module):
         filter_bias: bool = False,
         use_bias: bool = False,
         plain: bool = False,
+        start: GaborStart = "narrow",
         rngs: nnx.Rngs,
     ) -> None:
         check_count("families", families, 0 if extra_kernels else 1, _MAX_COUNT)
         check_count("orientations", orientations, 1, _MAX_COUNT)
         check_count("extra_kernels", extra_kernels, 0, _MAX_COUNT)
+        check_choice("start", start, get_args(GaborStart))
         self.in_features = in_features
         self.out_features = out_features
         self.kernel_size = gabor.as_pair(kernel_size)
@@ -89,6 +95,9 @@ class GaborLayer(nnx.Module):
         self.psis = normal(families + extra_kernels)
         self.sigmas = normal(families + extra_kernels)
         self.gammas = normal(families + extra_kernels)
+        if start == "narrow":
+            narrow = gabor.narrow_start(families + extra_kernels, self.kernel_size, self.strides)
+            self.lambdas, self.psis, self.sigmas, self.gammas = map(nnx.Param, jnp.array(narrow))
         self.alphas = normal(filter_count)
         self.mixing = uniform(in_features * filter_count, out_features)
         self.filter_bias = nnx.Param(jnp.zeros(filter_count)) if filter_bias else None

@@ -1,10 +1,9 @@
 """A network of the Gabor paper: its weights, its Classifier, and its PyTorch state dict."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -12,23 +11,24 @@ from jax import Array
 
 from jaxperturb.checks import check_choice, check_count, check_number, some
 from jaxperturb.gabor.architectures import ARCHITECTURES, Hyperparameters
-from jaxperturb.gabor.builder import FAMILY_PARAMETERS, Builder, Entry, Role
+from jaxperturb.gabor.builder import Builder
+from jaxperturb.gabor.filters import family_filters
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.entries import Entry, Weights
+from jaxperturb.model.network import Modes, Network
+from jaxperturb.model.origin import Origin
 from jaxperturb.model.preprocessing import Preprocessing
-from jaxperturb.ops.gabor import gabor_filters
-from jaxperturb.types import AnyArray
+from jaxperturb.types import GaborStart
 
 MAX_FAMILIES = 256
 MAX_ORIENTATIONS = 360
 MAX_WEIGHTS = 2 * 10**9
-# A network's parameters and running statistics in the graph's layout, by their state-dict keys.
-Weights = Mapping[str, AnyArray]
 # One value for all channels, or one for each.
 PerChannel = float | Sequence[float]
 
 
 @dataclass(frozen=True, repr=False)
-class GaborNetwork:
+class GaborNetwork(Network):
     """The description of a network from Pérez et al. (ECCV 2020), for `train`.
 
     It holds no weights. Those are a separate dict, with the keys of the authors' state dicts.
@@ -48,6 +48,8 @@ class GaborNetwork:
         depth: The wide ResNet's depth, of the form 6n + 4. The default is 28.
         widening: The wide ResNet's widening factor. The default is 10.
         dropout: The wide ResNet's dropout probability. The default is 0.3.
+        start: "narrow", the default, starts the filters as slow waves in a narrow envelope.
+            "published" draws λ, ψ, σ and γ from N(0, 1), as the authors do.
 
     Example:
         >>> import jaxperturb as jp
@@ -71,6 +73,7 @@ class GaborNetwork:
     depth: int = 28
     widening: int = 10
     dropout: float = 0.3
+    start: GaborStart = field(default="narrow", compare=False)
 
     def __post_init__(self) -> None:
         check_choice("The architecture", self.name, ARCHITECTURES)
@@ -80,6 +83,7 @@ class GaborNetwork:
             raise ValueError(f"{self.name} has only {replaceable} layers that can be Gabor layers.")
         if len(self.input_shape) != 3:
             raise ValueError(f"input_shape is (H, W, C), not {self.input_shape}.")
+        check_choice("start", self.start, get_args(GaborStart))
         check_count("classes", self.classes, 2, 10**6)
         check_count("orientations", self.orientations, 1, MAX_ORIENTATIONS)
         check_count("widening", self.widening, 1, 64)
@@ -108,7 +112,7 @@ class GaborNetwork:
 
     def build(self, *, training: bool) -> Builder:
         """Build the network's graph, in train mode or in eval mode."""
-        builder = Builder(self.input_shape, self.families, self.orientations, training)
+        builder = Builder(self.input_shape, self.families, self.orientations, self.start, training)
         hyperparameters = Hyperparameters(self.classes, self.depth, self.widening, self.dropout)
         ARCHITECTURES[self.name].build(builder, hyperparameters)
         return builder
@@ -117,31 +121,33 @@ class GaborNetwork:
     def _eval_mode(self) -> Builder:
         return self.build(training=False)
 
-    def entries(self, *roles: Role) -> dict[str, Entry]:
-        """Describe the tensors of the state dict that have one of these roles, in its order."""
-        return {key: entry for key, entry in self._eval_mode.entries.items() if entry.role in roles}
+    @cached_property
+    def modes(self) -> Modes:
+        training = self.build(training=True)
+        return Modes(self._eval_mode.graph(), training.graph(), tuple(training.batch_norms))
 
     @property
-    def parameter_count(self) -> int:
-        """The number of trained weights."""
-        return sum(prod(entry.shape) for entry in self.entries("parameter").values())
+    def all_entries(self) -> Mapping[str, Entry]:
+        return self._eval_mode.entries
 
-    @property
-    def gabor_layers(self) -> list[str]:
-        """The names of the Gabor layers."""
-        return [layer.name for layer in self._eval_mode.layers if layer.kind == "GaborLayer"]
+    def _initial(self, key: str, random: np.random.Generator) -> np.ndarray:
+        return np.array(self._eval_mode.initializers[key](random, self.all_entries[key].shape))
+
+    def _grid(self, key: str) -> np.ndarray:
+        """Return a Gabor layer's constant, which does not depend on the generator."""
+        return self._initial(key, np.random.default_rng(0))
 
     def init(self, seed: int = 0) -> Weights:
         """Draw initial weights, from the same distributions as PyTorch."""
         random = np.random.default_rng(seed)
         return {
-            key: entry.from_torch(entry.initialize(random, entry.shape))
+            key: entry.from_torch(self._initial(key, random))
             for key, entry in self.entries("parameter", "statistic").items()
         }
 
     def classifier(self, weights: Weights) -> Classifier:
         """Return the network with these weights, in eval mode, as a model for any method."""
-        return Classifier(
+        model = Classifier(
             self._eval_mode.graph(),
             jax.device_put(weights),
             input_shape=self.input_shape,
@@ -150,13 +156,11 @@ class GaborNetwork:
             class_names=self.class_names,
             preprocessing=Preprocessing(),
         )
+        return model.with_origin(Origin(self.state_dict, lambda model: self, derived={}))
 
     def filters(self, weights: Weights, layer: str) -> Array:
         """Compute the filters of the named Gabor layer, as (families, orientations, size, size)."""
-        parameters = (weights[f"{layer}.{name}"] for name in (*FAMILY_PARAMETERS, "alphas"))
-        size = self._eval_mode.entries[f"{layer}.x"].shape[-1]
-        bank = gabor_filters(*parameters, size=size, orientations=self.orientations)
-        return bank.reshape(-1, self.orientations, size, size)
+        return family_filters(self, weights, layer)
 
     def state_dict(self, weights: Weights, steps: int = 0) -> dict[str, np.ndarray]:
         """Convert weights to the authors' state dict, with its layout, order and constants.
@@ -169,7 +173,7 @@ class GaborNetwork:
         }
         for key, entry in self._eval_mode.entries.items():
             if entry.role == "constant":
-                state[key] = entry.constant_value()
+                state[key] = self._grid(key)
             elif entry.role == "counter":
                 state[key] = np.array(steps)
             else:
@@ -193,8 +197,8 @@ class GaborNetwork:
                     f"{key} is {state[key].shape}, but {self.name} on images of {self.input_shape} "
                     f"needs {entry.shape}. Was it trained at another input shape?"
                 )
-        for key, entry in self.entries("constant").items():
-            if key in state and not np.allclose(state[key], entry.constant_value(), atol=1e-2):
+        for key in self.entries("constant"):
+            if key in state and not np.allclose(state[key], self._grid(key), atol=1e-2):
                 raise ValueError(f"{key} is not the Gabor layer's usual grid.")
         return {key: entry.from_torch(state[key]) for key, entry in required.items()}
 

@@ -55,7 +55,7 @@ class Dataset(NamedTuple, Generic[ImagesT]):
         images: (N, H, W, C) pixels, as uint8 or as floats in [0, 1]. Images that do not fit in
             memory can be any object that has a `shape` and a `dtype`, can be indexed by rows, and
             reads its pixels in `np.asarray`.
-        labels: (N,) class indices.
+        labels: (N,) class indices. To train a multi-label model, (N, labels) rows of 1 and 0.
         class_names: One name for each class. The default, None, leaves them unnamed.
 
     Example:
@@ -108,14 +108,20 @@ class Dataset(NamedTuple, Generic[ImagesT]):
         order = np.random.default_rng(0).permutation(len(self.labels))
         return self.take(np.sort(order[count:])), self.take(np.sort(order[:count]))
 
-    def check(self, name: str) -> None:
-        """Check the pixels and labels. `name`, such as "training", is for the error messages."""
-        if self.labels.shape != self.images.shape[:1] or not len(self.labels):
+    def check(self, name: str, *, rows: bool = False) -> None:
+        """Check the pixels, and the labels, which are class indices or else `rows` of 1 and 0.
+
+        `name`, such as "training", is for the error messages.
+        """
+        one_each = self.labels.shape[:1] if rows else self.labels.shape
+        if one_each != self.images.shape[:1] or not len(self.labels):
             raise ValueError(
                 f"The {name} set has {self.images.shape[0]} images, and labels of shape "
                 f"{self.labels.shape}."
             )
-        if self.labels.dtype.kind not in "iu" or self.labels.min() < 0:
+        if rows and not np.isin(self.labels, (0, 1)).all():
+            raise ValueError(f"The {name} labels must have 1 for on and 0 for off.")
+        if not rows and (self.labels.dtype.kind not in "iu" or self.labels.min() < 0):
             raise ValueError(f"The {name} labels must be class indices from 0.")
         if self.images.dtype != np.uint8:
             check_images(self.images, None)

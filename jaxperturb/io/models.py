@@ -11,11 +11,13 @@ from safetensors.numpy import save_file
 
 from jaxperturb.io.files import PathLike, replacing
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.entries import Entry, Weights
 from jaxperturb.model.graph import Graph, Layer, Node
 from jaxperturb.model.graph.bfloat16 import BFLOAT16
 from jaxperturb.model.graph.operators import FROZEN, find_operator
 from jaxperturb.model.graph.structure import prune
 from jaxperturb.model.inputs import check_model
+from jaxperturb.model.network import BatchNorm, ConvertedNetwork, Modes
 from jaxperturb.model.preprocessing import Preprocessing
 from jaxperturb.ops.windows import Window
 from jaxperturb.types import Json
@@ -77,11 +79,10 @@ def is_saved_model(path: PathLike) -> bool:
     return _description(path) is not None
 
 
-def load_with_options(path: PathLike, options: Mapping[str, Json]) -> Classifier:
-    """Load a saved model with options of `torch_bridge.load`. Only its head can still change."""
+def with_options(model: Classifier, path: PathLike, options: Mapping[str, Json]) -> Classifier:
+    """Apply options of `torch_bridge.load` to a file's model. Only its head can still change."""
     if fixed := [f"`{name}`" for name in options if name not in ("task", "tolerance")]:
         raise ValueError(f"{path} is already converted, so {', '.join(fixed)} cannot change.")
-    model = load_model(path)
     if not options:
         return model
     return model.with_task(options.get("task", model.head().task), options.get("tolerance"))
@@ -106,6 +107,51 @@ def _read_node(fields: Json) -> Node:
     find_operator(node.op)  # raises for an operator that this version lacks
     settings = tuple((name, _read_setting(name, value)) for name, value in node.settings)
     return node._replace(settings=settings)
+
+
+def _read_graph(stored: Json) -> Graph:
+    return Graph(
+        tuple(stored["input_shape"]),
+        tuple(map(_read_node, stored["nodes"])),
+        stored["output"],
+        tuple(Layer(*_tuples(layer)) for layer in stored["layers"]),
+        tuple(stored.get("buffers", ())),
+    )
+
+
+def describe_network(network: ConvertedNetwork) -> Json:
+    """Return all of a converted network but its constants, as JSON values."""
+    evaluating, training, batch_norms = network.modes
+    return {
+        "name": network.name,
+        "graphs": [asdict(evaluating), asdict(training)],
+        "batch_norms": batch_norms,
+        "tensors": network.tensors,
+        "keys": network.keys,
+        "mean": network.mean,
+        "std": network.std,
+        "class_names": network.class_names,
+        "preprocessing": asdict(network.preprocessing),
+        "task": network.task,
+    }
+
+
+def read_network(stored: Json, constants: Weights) -> ConvertedNetwork:
+    """Undo `describe_network`."""
+    evaluating, training = map(_read_graph, stored["graphs"])
+    batch_norms = tuple(BatchNorm(*fields) for fields in stored["batch_norms"])
+    return ConvertedNetwork(
+        stored["name"],
+        Modes(evaluating, training, batch_norms),
+        {name: Entry(*_tuples(fields)) for name, fields in stored["tensors"].items()},
+        stored["keys"],
+        constants,
+        mean=tuple(stored["mean"]),
+        std=tuple(stored["std"]),
+        class_names=_tuples(stored["class_names"]),
+        preprocessing=Preprocessing(**stored["preprocessing"]),
+        task=stored["task"],
+    )
 
 
 def _from_format_1(
@@ -154,14 +200,7 @@ def load_model(path: PathLike) -> Classifier:
             f"{path} has model format {description['format']}, and this jaxperturb reads up to "
             f"{MODEL_FORMAT}. Upgrade it."
         )
-    stored = description["graph"]
-    graph = Graph(
-        tuple(stored["input_shape"]),
-        tuple(map(_read_node, stored["nodes"])),
-        stored["output"],
-        tuple(Layer(*_tuples(layer)) for layer in stored["layers"]),
-        tuple(stored.get("buffers", ())),
-    )
+    graph = _read_graph(description["graph"])
     with safe_open(path, "numpy") as file:
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if description["format"] == 1:

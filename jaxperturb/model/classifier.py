@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import overload
 
@@ -38,6 +38,7 @@ from jaxperturb.model.graph import Graph, Layer, Operation
 from jaxperturb.model.heads import Binary, Head, TaskName, make_head
 from jaxperturb.model.inputs import compact_pixels_for, refuse_torch_module
 from jaxperturb.model.layers import find_layer, from_stored, to_stored
+from jaxperturb.model.origin import Origin
 from jaxperturb.model.precision import PRECISIONS, Precision, resolve_precision
 from jaxperturb.model.preprocessing import Fit, Preprocessing
 from jaxperturb.ops.backend import full_float32
@@ -62,6 +63,8 @@ class _Static:
     preprocessing: Preprocessing = Preprocessing()
     precision: Precision | None = None
     head: Head | None = None
+    # No compiled program depends on it, so it does not keep equal models from sharing one.
+    origin: Origin | None = field(default=None, compare=False, repr=False)
 
 
 def per_channel(name: str, values: object, input_shape: Sequence[int] | None) -> tuple[float, ...]:
@@ -216,6 +219,15 @@ class Classifier:
     def search_precision(self) -> Precision:
         """The precision in which masks, attacks and patches are searched for on this device."""
         return resolve_precision(self.precision, device_of(self.weights))
+
+    @property
+    def origin(self) -> Origin | None:
+        """The link to the PyTorch module or the training that the model came from, if any."""
+        return self._static.origin
+
+    def with_origin(self, origin: Origin) -> Classifier:
+        """The same model, with that link."""
+        return self._sharing_forms(replace(self._static, origin=origin))
 
     @property
     def defender(self) -> Defender | None:
@@ -589,7 +601,11 @@ class Classifier:
             weights = jax.device_put(self.weights, device_of(self.weights))
         # Without class names, fine-tuned copies of one network share their compiled programs.
         static = replace(
-            self._static, function=function, class_names=None, preprocessing=Preprocessing()
+            self._static,
+            function=function,
+            class_names=None,
+            preprocessing=Preprocessing(),
+            origin=None,
         )
         return Classifier.tree_unflatten(static, [weights])
 

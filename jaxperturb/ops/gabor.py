@@ -20,6 +20,9 @@ from jaxperturb.ops.cpu.gabor import grouped_layer
 from jaxperturb.ops.windows import Pair, Window
 
 T = TypeVar("T")
+# The λ of `narrow_start` lie evenly below this, and its σ times the stride on the grid is this.
+_FASTEST_FIRST_WAVE = 2.0
+_FIRST_SIGMA_PER_STRIDE = 1.5
 
 
 def as_pair(value: int | Sequence[T]) -> tuple[int | T, int | T]:
@@ -41,6 +44,17 @@ def rotated_grids(size: Pair, orientations: int) -> tuple[np.ndarray, np.ndarray
     rotated_x = x * cos - y * sin
     rotated_y = x * sin + y * cos
     return angles.astype(np.float32), rotated_x.astype(np.float32), rotated_y.astype(np.float32)
+
+
+def narrow_start(families: int, size: Pair, stride: Pair) -> np.ndarray:
+    """Return (4, families) first values of λ, ψ, σ and γ: slow waves in a narrow envelope.
+
+    The envelope falls to a tenth one stride from the centre. Networks that start so are more robust
+    than most of those that start from the authors' N(0, 1); see docs/gabor.md.
+    """
+    lambdas = _FASTEST_FIRST_WAVE * (np.arange(families) + 0.5) / families
+    sigma = _FIRST_SIGMA_PER_STRIDE * (max(size) - 1) / 2 / max(stride)
+    return np.stack(np.broadcast_arrays(lambdas, 0, sigma, 1)).astype(np.float32)
 
 
 def gabor_filters(

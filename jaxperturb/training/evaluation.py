@@ -13,17 +13,22 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxperturb.attack.pgd import pgd
 from jaxperturb.checks import check_images
 from jaxperturb.io.datasets import Dataset
 from jaxperturb.io.files import replacing
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import CURVE_PLOT, CURVE_TABLE
 from jaxperturb.model.classifier import LONG_JOB, Classifier
+from jaxperturb.ops.noise import sample_keys
+from jaxperturb.ops.windows import ceil_div
 from jaxperturb.runs.batches import Failure
 from jaxperturb.runs.jobs.evaluate import EvaluateJob
 from jaxperturb.runs.runner import Observer, Plan, run_job
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.devices import MEGABYTE
+from jaxperturb.training.losses import cross_entropy
+from jaxperturb.training.settings import Recipe
 from jaxperturb.types import Progress
 
 # The keywords of `robustness` for each value of the setting `attack`.
@@ -35,6 +40,8 @@ PROTOCOLS: Mapping[str, Mapping[str, Any]] = {
 # The attack takes batches of about this size, as uint8. The runner's own choice depends on the
 # machine, and other batches would round differently.
 _ATTACK_BATCH_BYTES = 32 * MEGABYTE
+# The most validation images that are attacked after each epoch of adversarial training.
+_ROBUST_IMAGES = 1000
 
 
 @dataclass
@@ -55,8 +62,10 @@ class _PixelsOnDemand:
 
 
 @jax.jit
-def _logits(model: Classifier, pixels: Array) -> Array:
-    return model.apply(pixels)
+def _loss_and_verdict(model: Classifier, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    pixels, labels, ids = chunk
+    logits, head = model.apply(pixels, sample_keys(jax.random.key(0), ids)), model.head()
+    return cross_entropy(head, logits, labels), head.agrees(logits, labels)
 
 
 def score(model: Classifier, data: Dataset) -> tuple[float, float]:
@@ -64,11 +73,17 @@ def score(model: Classifier, data: Dataset) -> tuple[float, float]:
     count = len(data.labels)
     frozen = model.frozen(long_job=count >= LONG_JOB)
     capacity = model.capacity(data.images.shape[1:])
-    logits = map_chunks(_logits, frozen, _PixelsOnDemand(data), capacity).astype(np.float64)
-    with np.errstate(invalid="ignore"):  # the caller reports NaN
-        losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(count), data.labels]
-    correct = (logits.argmax(1) == data.labels).sum()
-    return float(losses.sum() / count), float(100 * correct / count)
+    rows = _PixelsOnDemand(data), np.asarray(data.labels, np.int32), np.arange(count, dtype="u4")
+    losses, is_right = map_chunks(_loss_and_verdict, frozen, rows, capacity)
+    return float(losses.mean(dtype=np.float64)), float(100 * is_right.sum() / count)
+
+
+def robust_accuracy(model: Classifier, data: Dataset, recipe: Recipe) -> float:
+    """Return the accuracy in percent under the recipe's PGD, on evenly spaced images."""
+    stride = ceil_div(len(data.labels), _ROBUST_IMAGES)
+    images, labels, _ = data.take(slice(None, None, stride)).loaded()
+    attack = pgd(model, images, labels, eps=recipe.adversarial_eps, steps=recipe.adversarial_steps)
+    return float(100 * (1 - np.mean(np.asarray(attack.success))))
 
 
 @dataclass

@@ -3,7 +3,6 @@
 Checkpoints and the standard data sets need PyTorch, so the caller passes in the functions for them.
 """
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import NamedTuple
 from jaxperturb.attack.run import check_eps
 from jaxperturb.checks import check_count
 from jaxperturb.gabor.network import GaborNetwork
-from jaxperturb.io.layout import BEST_CHECKPOINT, LAST_CHECKPOINT
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.training.data import (
     NamedDatasetLoader,
@@ -25,13 +23,15 @@ from jaxperturb.training.epochs import check_data, train
 from jaxperturb.training.evaluation import write_robustness_table
 from jaxperturb.training.folder import LOG, TrainFolder, read_log
 from jaxperturb.training.result import Training
+from jaxperturb.training.saving import CheckpointWriter, train_into
 from jaxperturb.training.settings import DataSettings, NetworkSettings, Settings
 from jaxperturb.types import Progress
 
-# Writes a training and its settings to a path, as `torch_bridge.save_checkpoint` does.
-CheckpointWriter = Callable[[Training, Path, Mapping[str, object]], None]
-# Drawing the learning curves can take longer than a short epoch, so it is not done after each.
-_SECONDS_BETWEEN_PLOTS = 60
+# Loads `settings.model` for images of this shape, these class names, this many classes and a seed.
+ModelLoader = Callable[[NetworkSettings, Sequence[int], Sequence[str] | None, int, int], Classifier]
+# The settings that choose one of the paper's networks, and those that go with the user's own.
+_PAPER_SETTINGS = "arch", "kernels1", "kernels2", "kernels3", "orientations", "gabor_start"
+_MODEL_SETTINGS = "model", "weights", "pretrained", "mean", "std"
 
 
 class Checkpoint(NamedTuple):
@@ -54,16 +54,32 @@ def _resumed_training(checkpoint: Checkpoint) -> Training:
 def _resumed_settings(checkpoint: Checkpoint, chosen: Mapping[str, object]) -> dict[str, object]:
     """Return the checkpoint's settings, and refuse `chosen` ones that would change its network."""
     network = checkpoint.training.network
-    first, second, third = (*network.families, 0)[:3]
-    fixed = vars(NetworkSettings(network.name, first, second, third, network.orientations))
-    if not network.gabor_layers:
-        del fixed["orientations"]
+    fixed: dict[str, object] = {}
+    if isinstance(network, GaborNetwork):
+        first, second, third = (*network.families, 0)[:3]
+        fixed = {"model": None, "arch": network.name}
+        fixed |= {"kernels1": first, "kernels2": second, "kernels3": third}
+        if network.gabor_layers:
+            fixed["orientations"] = network.orientations
+    else:
+        fixed = {name: checkpoint.settings.get(name) for name in _MODEL_SETTINGS}
+        fixed["model"] = fixed["model"] or network.name
+        fixed = {name: value for name, value in fixed.items() if value is not None}
     for name, value in fixed.items():
         if chosen.get(name, value) != value:
             raise ValueError(f"{checkpoint.path} has `{name}={value}`, not {chosen[name]}.")
     # The authors train on all training images, so none can be held out afterwards.
     stored = checkpoint.settings or {"select_on": "test"}
-    return {**stored, **fixed, "input_shape": network.input_shape}
+    # Where a checkpoint does not say how its filters started, it was in the authors' way.
+    return {"gabor_start": "published", **stored, **fixed, "input_shape": network.input_shape}
+
+
+def _check_one_kind_of_network(chosen: Mapping[str, object], has_model: bool) -> None:
+    for name in _PAPER_SETTINGS if has_model else _MODEL_SETTINGS:
+        if name in chosen and has_model:
+            raise ValueError(f"`{name}` is for the paper's networks, so it cannot go with `model`.")
+        if name in chosen:
+            raise ValueError(f"`{name}` is for your own network, which `model` names.")
 
 
 def _complete_settings(values: Mapping[str, object]) -> Settings:
@@ -87,6 +103,7 @@ class Experiment:
             Others come from the checkpoint, or else are the defaults.
         checkpoint: What to resume, or None to start from random weights.
         load_named: Loads a standard data set.
+        load_model: Loads the user's own network.
 
     Attributes:
         settings: All the settings.
@@ -99,9 +116,13 @@ class Experiment:
         chosen: Mapping[str, object],
         checkpoint: Checkpoint | None,
         load_named: NamedDatasetLoader,
+        load_model: ModelLoader,
     ) -> None:
         stored = _resumed_settings(checkpoint, chosen) if checkpoint else {}
         settings = _complete_settings({**stored, **chosen})
+        has_model = settings.network.model is not None
+        _check_one_kind_of_network(chosen, has_model)
+        self._resumed_settings = checkpoint.settings if checkpoint else {}
         data, self.test = load_data(settings.data, load_named)
         data_settings = replace(settings.data, input_shape=data.images.shape[1:])
         self.settings = settings._replace(data=data_settings)
@@ -109,6 +130,12 @@ class Experiment:
         self._saved_settings = self.settings.as_dict()
         for name, value in stored.items():
             self._saved_settings.setdefault(name, value)
+        if has_model:
+            self._saved_settings = {
+                name: value
+                for name, value in self._saved_settings.items()
+                if name not in _PAPER_SETTINGS
+            }
 
         if data.class_names:
             classes = len(data.class_names)
@@ -123,13 +150,19 @@ class Experiment:
         if checkpoint:
             self._check_same_classes(checkpoint, classes)
             self.start = _resumed_training(checkpoint)
+        elif has_model:
+            shape, seed = data.images.shape[1:], settings.recipe.seed
+            model = load_model(settings.network, shape, data.class_names, classes, seed)
+            self.start = Training.start(model)
         else:
             self.start = Training.start(self._new_network(classes), settings.recipe.seed)
-        check_data("test", self.test, self.start.network)
+        check_data("test", self.test, self.start.model)
 
     def _check_same_classes(self, checkpoint: Checkpoint, classes: int) -> None:
         network = checkpoint.training.network
-        if network.classes != classes:
+        # The user's own network may have outputs to spare.
+        has_spare = network.classes > classes and not isinstance(network, GaborNetwork)
+        if network.classes != classes and not has_spare:
             raise ValueError(
                 f"{checkpoint.path} has {network.classes} classes, and the data have {classes}."
             )
@@ -150,6 +183,7 @@ class Experiment:
             classes=classes,
             families=self.settings.network.families,
             orientations=self.settings.network.orientations,
+            start=self.settings.network.gabor_start,
             mean=mean,
             std=std,
             class_names=self.data.class_names,
@@ -159,51 +193,19 @@ class Experiment:
     @property
     def max_stable_beta(self) -> float:
         """The regulariser's weight above which σ outgrows the weight decay without bound."""
-        return sum(self.start.network.families) * self.settings.recipe.weight_decay / 2
+        sigmas = (self.start.weights[f"{name}.sigmas"] for name in self.start.network.gabor_layers)
+        return sum(sigma.size for sigma in sigmas) * self.settings.recipe.weight_decay / 2
 
     def train_into(
         self, folder: TrainFolder, save_checkpoint: CheckpointWriter, progress: Progress
     ) -> Iterator[Training]:
         """Train, and yield the training after each epoch, once that epoch's files are written."""
-        recipe = self.settings.recipe
-        training = self.start
-        if not folder.resumes_in_place:  # the best model so far is not in this folder
-            training = replace(training, best_accuracy=0)
-        # This call checks the data, so it comes before the folder is touched.
-        epochs = train(training, self.data, self.valid, recipe, progress=progress)
-        folder.start(has_epochs_left=training.epochs < recipe.epochs)
-        if not folder.resumes_in_place:  # so that there is something to resume from the start
-            save_checkpoint(training, folder.path / LAST_CHECKPOINT, self._saved_settings)
-        folder.write_params(self._saved_settings, training.network)
-        folder.write_log(training)
-
-        last_plot = time.monotonic()
-        try:
-            for training in epochs:
-                self._save_epoch(training, folder, save_checkpoint)
-                yield training
-                if time.monotonic() > last_plot + _SECONDS_BETWEEN_PLOTS:
-                    folder.write_plot(training)
-                    last_plot = time.monotonic()
-        except FloatingPointError as error:
-            if folder.is_replacing:
-                kept = "The earlier training is left as it was."
-            else:
-                kept = f"{folder.path / LAST_CHECKPOINT} holds epoch {training.epochs}."
-            raise FloatingPointError(f"{error} {kept}") from None
-        folder.write_plot(training)
-        folder.publish()
-
-    def _save_epoch(
-        self, training: Training, folder: TrainFolder, save_checkpoint: CheckpointWriter
-    ) -> None:
-        # The last checkpoint is written after every file that resuming would not write again.
-        folder.write_filters(training)
-        if training.log[-1].valid_accuracy >= training.best_accuracy:
-            save_checkpoint(training, folder.path / BEST_CHECKPOINT, self._saved_settings)
-        save_checkpoint(training, folder.path / LAST_CHECKPOINT, self._saved_settings)
-        folder.write_log(training)
-        folder.publish()
+        if folder.resumes_in_place:
+            folder.renumber_filters(self.start.epochs, self._resumed_settings)
+        recipe, settings = self.settings.recipe, self._saved_settings
+        return train_into(
+            folder, self.start, self.data, self.valid, recipe, settings, save_checkpoint, progress
+        )
 
     def train_without_files(self) -> None:
         """Train in lockstep with the cluster's first host, which writes the files."""

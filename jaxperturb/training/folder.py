@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxperturb.gabor.network import GaborNetwork
+from jaxperturb.gabor.filters import family_filters
+from jaxperturb.gabor.spectrum import singular_values
 from jaxperturb.io.files import remove_leftovers, replacing
 from jaxperturb.io.layout import (
     BEST_CHECKPOINT,
@@ -16,6 +17,8 @@ from jaxperturb.io.layout import (
     LAST_CHECKPOINT,
     is_run_folder,
 )
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.network import Network
 from jaxperturb.runs.replacement import Replacement
 from jaxperturb.training.result import EpochLog, Training
 from jaxperturb.viz.plots import render
@@ -24,7 +27,10 @@ LOG = "log.txt"
 _PARAMS = "params.txt"
 _PLOT = "training.png"
 _FILTERS = "kernels_epoch_{}.pdf"
-_FIXED_NAMES = LAST_CHECKPOINT, BEST_CHECKPOINT, LOG, _PARAMS, _PLOT, CURVE_TABLE, CURVE_PLOT
+_SINGULAR_VALUES = "singular_values.npz"
+# These describe the best model, so further epochs would outdate them.
+_FINAL_NAMES = CURVE_TABLE, CURVE_PLOT, _SINGULAR_VALUES
+_FIXED_NAMES = LAST_CHECKPOINT, BEST_CHECKPOINT, LOG, _PARAMS, _PLOT, *_FINAL_NAMES
 _LOG_COLUMNS = "Learning Rate", "Train Loss", "Valid Loss", "Train Acc.", "Valid Acc."
 
 
@@ -113,11 +119,11 @@ class TrainFolder:
         return sorted(filter(_is_training_file, names))
 
     def start(self, *, has_epochs_left: bool) -> None:
-        """Make the folder, and delete a robustness table that further epochs would outdate."""
+        """Make the folder, and delete the results that further epochs would outdate."""
         self._replacement.discard()
         self.path.mkdir(parents=True, exist_ok=True)
         if self.resumes_in_place and has_epochs_left:
-            for name in (CURVE_TABLE, CURVE_PLOT):
+            for name in _FINAL_NAMES:
                 (self.path / name).unlink(missing_ok=True)
         remove_leftovers(self.path)
 
@@ -131,7 +137,7 @@ class TrainFolder:
         with replacing(self.path / name) as temporary:
             temporary.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
-    def write_params(self, settings: Mapping[str, object], network: GaborNetwork) -> None:
+    def write_params(self, settings: Mapping[str, object], network: Network) -> None:
         """Write the settings, the shape of each parameter, and the number of weights."""
         settings_line = " | ".join(f"{name}: {value}" for name, value in settings.items())
         shapes = [f"{key}: {entry.shape}" for key, entry in network.entries("parameter").items()]
@@ -153,6 +159,21 @@ class TrainFolder:
         network = training.network
         if not network.gabor_layers:
             return
-        bank = np.asarray(network.filters(training.weights, network.gabor_layers[0]))
-        with replacing(self.path / _FILTERS.format(training.epochs)) as temporary:
+        bank = np.asarray(family_filters(network, training.weights, network.gabor_layers[0]))
+        with replacing(self.path / _FILTERS.format(training.epochs - 1)) as temporary:
             _draw_filters(bank).savefig(temporary)
+
+    def renumber_filters(self, epochs: int, saved_settings: Mapping[str, object]) -> None:
+        """Count the pictures from 0, if version 0.1.0 has counted them from 1 up to `epochs`."""
+        if not saved_settings or "optimizer" in saved_settings:  # which only later versions save
+            return
+        paths = [self.path / _FILTERS.format(number) for number in range(epochs + 1)]
+        # Each moves down into the gap below it, so a crash leaves the rest to be moved next time.
+        gap = max((n for n, path in enumerate(paths) if not path.exists()), default=epochs)
+        for number in range(gap, epochs):
+            paths[number + 1].replace(paths[number])
+
+    def write_singular_values(self, model: Classifier) -> None:
+        """Write the singular values of the model's first convolutions, under their names."""
+        with replacing(self.path / _SINGULAR_VALUES) as temporary, temporary.open("wb") as file:
+            np.savez(file, allow_pickle=False, **singular_values(model))

@@ -4,13 +4,18 @@ The options of `jaxperturb train`, `params.txt` and the settings in a checkpoint
 from these classes. `--help` reads them, so importing this module must not import JAX.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import signature
-from typing import Literal, NamedTuple, TypeVar, get_args
+from math import nan
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeVar, get_args
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation
 
 Value = TypeVar("Value")
 Augmentation = Literal["none", "crop", "crop-flip"]
+Optimizer: TypeAlias = "str | GradientTransformation | Callable[..., GradientTransformation]"
 MAX_BATCH = 65_536
 # The limit on epochs and on an attack's steps, which only catches mistakes.
 _MAX_COUNT = 1_000_000
@@ -43,11 +48,21 @@ class DataSettings:
 class NetworkSettings:
     """Which network to train."""
 
+    model: str | None = _setting(
+        None, "Your own network, in place of `arch`: file.py:name, a timm name, and so on."
+    )
+    weights: str | None = _setting(None, "A state dict from which that network starts.")
+    pretrained: bool = _setting(True, "Start a published network from its published weights.")
+    mean: Sequence[float] = _setting((), "That network's normalisation, such as 0.5,0.5,0.5.")
+    std: Sequence[float] = _setting((), "That network's normalisation, such as 0.2,0.2,0.2.")
     arch: str = _setting("vgg16", "lenet, madry, alexnet, vgg16, resnet18 or wide-resnet.")
     kernels1: int = _setting(0, "Gabor families in place of the first convolution. 0 keeps it.")
     kernels2: int = _setting(0, "The same for the second convolution.")
     kernels3: int = _setting(0, "The same for the third convolution.")
     orientations: int = _setting(8, "The number of angles in a family.")
+    gabor_start: Literal["narrow", "published"] = _setting(
+        "narrow", "How the Gabor filters start. The authors draw them from N(0, 1)."
+    )
 
     @property
     def families(self) -> tuple[int, int, int]:
@@ -56,7 +71,7 @@ class NetworkSettings:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The hyperparameters of `train`: SGD with momentum, and a stepped learning rate.
+    """The hyperparameters of `train`: the optimiser, a stepped learning rate and the adversary.
 
     The defaults are those of the Gabor paper's script.
 
@@ -78,6 +93,14 @@ class Recipe:
         adversarial_eps: Their L∞ radius. The default is 8/255.
         adversarial_steps: PGD's number of steps. The default is 20.
         seed: Seeds the initial weights, the shuffling and all noise. The default is 111.
+        adversarial_warmup: The number of epochs over which the radius rises from 0, step by step.
+            A large radius can otherwise keep a network from learning at all. The default is 0.
+        trades: Above 0, train with TRADES (Zhang et al., 2019): the cross-entropy of the clean
+            images, plus this times the KL divergence that PGD can cause. The paper has 6. It turns
+            `adversarial` on. The default is 0.
+        optimizer: The name of an optax optimiser, such as "adamw"; by default "sgd". It gets the
+            learning rate and `weight_decay`. Or a function from the learning rate to an optimiser,
+            which gets nothing else. Or an optimiser such as `optax.lion(1e-4)`, used as it is.
 
     Example:
         >>> import jaxperturb as jp
@@ -101,6 +124,9 @@ class Recipe:
     adversarial_eps: float = _setting(8 / 255, "The L∞ radius of those examples.")
     adversarial_steps: int = _setting(20, "PGD's steps for those examples.")
     seed: int = _setting(111, "Seeds the weights, the shuffling and all noise.")
+    adversarial_warmup: float = _setting(0.0, "The epochs over which that radius rises from 0.")
+    trades: float = _setting(0.0, "Train with TRADES, with this weight on its KL term, such as 6.")
+    optimizer: Optimizer = _setting("sgd", "An optimiser of optax, such as adam or adamw.")
 
     def __post_init__(self) -> None:
         from jaxperturb.checks import check_choice, check_count, check_number  # imports JAX
@@ -110,14 +136,23 @@ class Recipe:
         check_count("The batch size", self.batch_size, 1, MAX_BATCH)
         check_count("adversarial_steps", self.adversarial_steps, 1, _MAX_COUNT)
         check_count("seed", self.seed, 0, 2**32 - 1)
-        for name in ("lr", "gamma", "weight_decay", "beta"):
+        for name in ("lr", "gamma", "weight_decay", "beta", "adversarial_warmup", "trades"):
             check_number(name, getattr(self, name))
         for name in ("momentum", "adversarial_eps"):
             check_number(name, getattr(self, name), 0, 1)
         check_choice("augment", self.augment, get_args(Augmentation))
+        if self.trades:
+            object.__setattr__(self, "adversarial", True)
+
+    def as_dict(self) -> dict[str, object]:
+        """Return the fields as JSON values. An optimiser that is not a name is called "custom"."""
+        name = self.optimizer if isinstance(self.optimizer, str) else "custom"
+        return vars(self) | {"optimizer": name}
 
     def learning_rate(self, epoch: int) -> float:
-        """Return the learning rate during a zero-based epoch."""
+        """Return the learning rate during a zero-based epoch, or NaN if `optimizer` sets it."""
+        if not (isinstance(self.optimizer, str) or callable(self.optimizer)):
+            return nan
         drops = sum(start <= epoch for start in set(self.schedule))
         return self.lr * self.gamma**drops
 
@@ -165,4 +200,5 @@ class Settings(NamedTuple):
 
     def as_dict(self) -> dict[str, object]:
         """Return the settings of all groups by name, as they are saved."""
-        return {name: value for group in self for name, value in vars(group).items()}
+        recipe = self.recipe.as_dict()
+        return vars(self.data) | vars(self.network) | recipe | vars(self.evaluation)

@@ -1,4 +1,4 @@
-"""The compiled part of training: augmentation, the loss and SGD, for many steps in one call."""
+"""The compiled part of training: augmentation, the loss and the update, for many steps a call."""
 
 from dataclasses import field
 from functools import lru_cache
@@ -11,50 +11,92 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxperturb.attack.pgd import pgd
 from jaxperturb.checks import as_pixels
-from jaxperturb.gabor.builder import DROPOUT_KEY, BatchNorm
+from jaxperturb.gabor.builder import DROPOUT_KEY
 from jaxperturb.gabor.lipschitz import sigma_regularizer
-from jaxperturb.gabor.network import GaborNetwork, Weights
 from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.entries import Weights
 from jaxperturb.model.graph import Graph
-from jaxperturb.model.graph.freeze import for_training
+from jaxperturb.model.graph.freeze import for_training, freeze
+from jaxperturb.model.graph.structure import fold_weights
+from jaxperturb.model.heads import TaskName
+from jaxperturb.model.network import BatchNorm, Modes
 from jaxperturb.model.precision import Precision, multiplying_in
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.runtime.compilation import WHOLE, on_each_device
-from jaxperturb.training.settings import Augmentation
+from jaxperturb.training.adversary import attack_in_chunks
+from jaxperturb.training.losses import cross_entropy, divergence
+from jaxperturb.training.optimizers import (
+    Hyperparameters,
+    flatten_state,
+    make_optimizer,
+    restore_state,
+)
+from jaxperturb.training.settings import Augmentation, Optimizer
 
 
 class TrainState(NamedTuple):
     """What a step changes.
 
     Attributes:
-        weights: The parameters, and BatchNorm's running statistics.
-        momentum: SGD's momentum buffer for each parameter.
+        weights: The parameters, BatchNorm's running statistics, and the graphs' constants.
+        optimizer: The optimiser's state, from `flatten_state`.
         steps: The number of steps so far, which selects each step's random numbers.
     """
 
     weights: Weights
-    momentum: Weights
+    optimizer: Weights
     steps: Array | np.int32
+
+
+class Structure(NamedTuple):
+    """What a step needs to know of the network. Equal structures share a compiled program.
+
+    Attributes:
+        modes: Its graphs.
+        parameters: The names of the weights that are trained.
+        sigmas: The names of its Gabor layers' σ.
+        mean, std, task: As in `Classifier`.
+        chunk: The most images that the attack takes at once.
+    """
+
+    modes: Modes
+    parameters: tuple[str, ...]
+    sigmas: tuple[str, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    task: TaskName
+    chunk: int
+
+    def classifier(self, graph: Graph, weights: Weights) -> Classifier:
+        return Classifier(
+            graph,
+            weights,
+            input_shape=graph.input_shape,
+            mean=self.mean,
+            std=self.std,
+            task=self.task,
+        )
 
 
 @pytree
 class StepSettings:
     """A step's settings. The numbers are traced, so a new learning rate does not compile again.
 
-    With `adversarial_steps` of 0, it trains on the images as they are. `mesh` holds the devices
-    that the batch is split over, and is None for one device. See `Recipe` for the rest.
+    With `adversarial_steps` of 0, it trains on the images as they are. The radius rises over the
+    first `warmup_steps`. `trades` is None for another loss than that. `mesh` holds the devices that
+    the batch is split over, and is None for one device. See `Recipe` for the rest.
     """
 
     seed: np.uint32
-    lr: float
-    momentum: float
-    weight_decay: float
+    numbers: Hyperparameters
     beta: float
     adversarial_eps: float
-    network: GaborNetwork = field(metadata={"static": True})
+    warmup_steps: float
+    trades: float | None
+    network: Structure = field(metadata={"static": True})
     device: jax.Device = field(metadata={"static": True})
+    optimizer: Optimizer = static(default="sgd")
     augment: Augmentation = static(default="none")
     adversarial_steps: int = static(default=0)
     mesh: Mesh | None = static(default=None)
@@ -82,28 +124,29 @@ def augment(images: Array, key: Array, augmentation: Augmentation) -> Array:
 
 
 @lru_cache(maxsize=8)
-def _graph(
-    network: GaborNetwork, device: jax.Device, *, training: bool
-) -> tuple[Graph, list[BatchNorm]]:
-    """Return the network's graph with this device's kernels, and its BatchNorms in train mode."""
-    builder = network.build(training=training)
-    moments = [norm.moments for norm in builder.batch_norms]
-    return for_training(builder.graph(), device, moments), builder.batch_norms
+def _train_graph(modes: Modes, device: jax.Device) -> Graph:
+    """Return the graph in train mode, with this device's kernels."""
+    return for_training(modes.training, device, [norm.moments for norm in modes.batch_norms])
 
 
 def _adversarial_examples(
-    step: StepSettings, model: Classifier, pixels: Array, labels: Array, key: Array
+    step: StepSettings, state: TrainState, pixels: Array, labels: Array, key: Array
 ) -> Array:
-    def attack(shared: tuple[Classifier, Array, float], batch: tuple[Array, Array, Array]) -> Array:
-        model, key, eps = shared
-        pixels, labels, ids = batch
-        steps = step.adversarial_steps
-        result = pgd(
-            model, pixels, labels, key=key, ids=ids, eps=eps, steps=steps, early_exit=False
-        )
-        return jnp.asarray(result.adversarial)
+    """Attack the network in eval mode. Its frozen form is derived once, for all of PGD's steps."""
+    network = step.network
 
-    shared = model, key, step.adversarial_eps
+    def attack(shared: tuple[dict, Array, Array], batch: tuple[Array, Array, Array]) -> Array:
+        weights, key, eps = shared
+        folded = fold_weights(network.modes.evaluating, weights)
+        with jax.numpy_rank_promotion("allow"):  # these passes broadcast as NumPy does
+            model = network.classifier(*freeze(*folded, step.device, long_job=True))
+        steps, trades = step.adversarial_steps, step.trades is not None
+        return attack_in_chunks(
+            model, batch, key, eps, chunk=network.chunk, steps=steps, trades=trades
+        )
+
+    warmed_up = jnp.minimum((state.steps + 1) / jnp.maximum(step.warmup_steps, 1), 1)
+    shared = dict(state.weights), key, warmed_up * step.adversarial_eps
     batch = pixels, labels, jnp.arange(len(labels), dtype=jnp.uint32)
     if step.mesh is None:
         return attack(shared, batch)
@@ -111,17 +154,13 @@ def _adversarial_examples(
     return on_each_device(attack, step.mesh)(shared, batch)
 
 
-def _sgd_update(
-    step: StepSettings, parameters: Weights, gradient: Weights, momentum: Weights
-) -> tuple[Weights, Weights]:
-    """Take a step of PyTorch's SGD. Returns the new parameters and momentum buffers."""
-    optimizer = optax.chain(
-        optax.add_decayed_weights(step.weight_decay), optax.sgd(step.lr, step.momentum)
-    )
-    # The buffers, which optax calls the trace, are its only state. Checkpoints hold just those.
-    state = optax.tree.set(optimizer.init(parameters), trace=momentum)
-    updates, state = optimizer.update(gradient, state, parameters)
-    return optax.apply_updates(parameters, updates), optax.tree.get(state, "trace")
+def _track_statistics(weights: dict, norm: BatchNorm, moments: Array) -> None:
+    """Move a BatchNorm's running statistics toward a batch's, as PyTorch does."""
+    if norm.counter:
+        weights[norm.counter] += 1
+    momentum = 1 / weights[norm.counter] if norm.momentum is None else norm.momentum
+    for name, moment in zip((norm.mean, norm.variance), moments, strict=True):
+        weights[name] += momentum * (moment - weights[name])
 
 
 def take_step(
@@ -129,34 +168,45 @@ def take_step(
 ) -> tuple[TrainState, Array]:
     """Train on one batch. Also returns its mean cross-entropy and accuracy, before the update."""
     network = step.network
-    train_graph, batch_norms = _graph(network, step.device, training=True)
-    eval_graph, _ = _graph(network, step.device, training=False)
+    graph, batch_norms = _train_graph(network.modes, step.device), network.modes.batch_norms
+    model = network.classifier(graph, state.weights)
+    head = model.head()
     step_key = jax.random.fold_in(jax.random.key(step.seed), state.steps)
     crop_key, attack_key, dropout_key = jax.random.split(step_key, 3)
 
-    pixels = as_pixels(augment(images, crop_key, step.augment))
-    model = Classifier(eval_graph, state.weights, mean=network.mean, std=network.std)
+    clean = pixels = as_pixels(augment(images, crop_key, step.augment))
     if step.adversarial_steps:
-        pixels = _adversarial_examples(step, model, pixels, labels, attack_key)
+        pixels = _adversarial_examples(step, state, clean, labels, attack_key)
 
-    def loss(parameters: Weights) -> tuple[Array, tuple[Array, dict[str, Array]]]:
-        weights = {**state.weights, **parameters, DROPOUT_KEY: dropout_key}
-        moment_nodes = dict.fromkeys(norm.moments for norm in batch_norms)
-        logits, moments = train_graph.probe(weights, model.normalized(pixels), moment_nodes)
-        cross_entropy = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-        sigmas = [parameters[f"{layer}.sigmas"] for layer in network.gabor_layers]
-        metrics = jnp.stack([cross_entropy, (logits.argmax(1) == labels).mean()])
-        return cross_entropy + step.beta * sigma_regularizer(sigmas), (metrics, moments)
+    def loss(parameters: Weights) -> tuple[Array, tuple[Array, Weights]]:
+        weights = {**state.weights, **parameters}
 
-    parameters: Weights = {name: state.weights[name] for name in state.momentum}
-    gradient, (metrics, moments) = jax.grad(loss, has_aux=True)(parameters)
-    parameters, momentum = _sgd_update(step, parameters, gradient, state.momentum)
-    weights = {**state.weights, **parameters}
-    for norm in batch_norms:
-        running_statistics = f"{norm.name}.running_mean", f"{norm.name}.running_var"
-        for name, moment in zip(running_statistics, moments[norm.moments], strict=True):
-            weights[name] += norm.momentum * (moment - weights[name])
-    return TrainState(weights, momentum, state.steps + 1), metrics
+        def forward(x: Array, key: Array) -> Array:
+            moment_nodes = dict.fromkeys(norm.moments for norm in batch_norms)
+            read: dict = {**weights, DROPOUT_KEY: key}
+            outputs, moments = graph.probe(read, model.normalized(x), moment_nodes, key)
+            for norm in batch_norms:
+                _track_statistics(weights, norm, moments[norm.moments])
+            return head.logits(outputs)
+
+        logits = forward(pixels if step.trades is None else clean, dropout_key)
+        total = mean_loss = cross_entropy(head, logits, labels).mean()
+        if step.trades is not None:
+            attacked = forward(pixels, jax.random.split(dropout_key)[1])
+            total += step.trades * divergence(head, logits, attacked).mean()
+        total += step.beta * sigma_regularizer(weights[name] for name in network.sigmas)
+        metrics = jnp.stack([mean_loss, head.agrees(logits, labels).mean()])
+        return total, (metrics, weights)
+
+    parameters = {name: state.weights[name] for name in network.parameters}
+    (value, (metrics, weights)), gradient = jax.value_and_grad(loss, has_aux=True)(parameters)
+    optimizer = optax.with_extra_args_support(make_optimizer(step.optimizer, step.numbers))
+    memory = restore_state(step.optimizer, optimizer.init(parameters), state.optimizer)
+    # Some optimisers, such as L-BFGS, also need the loss.
+    extras = {"value": value, "grad": gradient, "value_fn": lambda trial: loss(trial)[0]}
+    updates, memory = optimizer.update(gradient, memory, parameters, **extras)
+    weights = {**weights, **optax.apply_updates(parameters, updates)}
+    return TrainState(weights, flatten_state(step.optimizer, memory), state.steps + 1), metrics
 
 
 @jax.jit

@@ -11,7 +11,7 @@ import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.runtime.compilation import compile_for
 from tests.helpers import assert_close, channels_first, random_array, recorded_network
-from torch_bridge.loading.gabor_checkpoints import to_module
+from torch_bridge.loading.gabor_networks import to_module
 
 pytestmark = pytest.mark.float32
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.ops.backend import default_device
-from jaxperturb.training.step import StepSettings, take_step
+from jaxperturb.training.epochs import Epochs
+from jaxperturb.training.step import take_step
 from tests.helpers import assert_converts, jax_pass, random_array, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -71,9 +71,10 @@ def test_a_transformer_in_bfloat16_is_near_float32():
 
 def test_adversarial_training_has_plain_convolutions():
     network = jp.GaborNetwork("wide-resnet", (8, 8, 3), 3, (2,), depth=10, widening=1)
-    step = StepSettings(np.uint32(0), *[0.1] * 5, network, default_device(), "crop-flip", 2)
     batch = np.zeros((2, 8, 8, 3), np.uint8), np.zeros(2, np.int32)
-    traced = jax.jit(take_step).trace(step, jp.Training.start(network).state, *batch)
+    start, recipe = jp.Training.start(network), jp.Recipe(augment="crop-flip", adversarial=True)
+    step = Epochs(start, jp.Dataset(*batch), recipe).step_settings(0)
+    traced = jax.jit(take_step).trace(step, start.state, *batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     # Nine convolutions, each forward and for both gradients, and in the attack as well.
     assert len(re.findall("stablehlo.convolution", text)) > 9 * 3 + 9 * 2

@@ -12,7 +12,7 @@ from jaxperturb.ops.training import dropout
 from jaxperturb.training.result import EpochLog
 from jaxperturb.training.step import augment
 from tests.helpers import assert_close, channels_first
-from torch_bridge.loading.gabor_checkpoints import to_module
+from torch_bridge.loading.gabor_networks import to_module
 
 pytestmark = pytest.mark.float32
 

@@ -3,27 +3,23 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-import jax
 import numpy as np
 import torch
-from jax import Array
 from torch import nn
 from torch.export import ExportedProgram
 
 from jaxperturb import Classifier, Preprocessing
 from jaxperturb.io.images import sample_images
 from jaxperturb.model.classifier import per_channel
-from jaxperturb.model.graph import INPUT, Graph
-from jaxperturb.model.graph.structure import prune
 from jaxperturb.model.heads import TaskName, make_head
-from jaxperturb.ops.backend import default_device
 from torch_bridge.conversion.export import as_conversion_error, export
-from torch_bridge.conversion.lowering.builder import Builder, Shape, Value
+from torch_bridge.conversion.graphs import build_graph, find_logits
+from torch_bridge.conversion.lowering.builder import Shape
 from torch_bridge.conversion.lowering.program import Lowerer
 from torch_bridge.conversion.modules import ScoresModule, pixels_for
+from torch_bridge.conversion.origin import module_origin
 from torch_bridge.conversion.self_check import SelfCheck
 from torch_bridge.errors import ConversionError
-from torch_bridge.tensors import card_of
 
 MAX_INPUT_PIXELS = 8192 * 8192
 
@@ -43,7 +39,8 @@ def convert(
     """Convert a PyTorch classifier to pure JAX, as in eval mode and in float32.
 
     The module is traced, and the trace is checked against it on two images, forward and backward.
-    The module is left as it was, and later changes to it do not reach the result.
+    The module is left as it was, and later changes to its weights do not reach the result. The
+    result keeps a reference to it, since `jaxperturb.train` traces it again in train mode.
 
     Args:
         module: Takes (N, C, H, W) and returns class scores, alone or in a tuple, dict or object.
@@ -93,9 +90,9 @@ def convert(
             'features and not classes. Add your head, or pass `task="regression"` to perturb them.'
         )
     lowerer = _trace_and_lower(scores, shape, mean, std)
-    logits, task = _find_logits(lowerer.builder, lowerer.output, task)
-    graph, weights = _build_graph(lowerer, scores.module, shape, logits)
-    return Classifier(
+    logits, task = find_logits(lowerer.builder, lowerer.output, task)
+    graph, weights = build_graph(lowerer, scores.module, shape, logits)
+    model = Classifier(
         graph,
         weights,
         input_shape=shape,
@@ -106,6 +103,7 @@ def convert(
         task=task,
         tolerance=tolerance,
     )
+    return model.with_origin(module_origin(module, scores, lowerer.builder.entries, weights))
 
 
 def _check_input_shape(input_shape: Sequence[int]) -> Shape:
@@ -160,50 +158,3 @@ def _trace_and_lower(
     with suppress(ConversionError):
         return verified(*trace(keep_gradient=True))
     raise first_error
-
-
-def _find_logits(b: Builder, scores: object, task: TaskName | None) -> tuple[str, TaskName | None]:
-    """Return the node of the (batch, outputs) logits behind the module's scores, and their task."""
-    if not isinstance(scores, Value):
-        raise ConversionError("The module's output does not depend on the image.")
-    if len(scores.order) > 1:
-        raise ConversionError(
-            f"The module returns shape {scores.shape} for one image; a classifier returns "
-            "(1, classes). Does it lack its head?"
-        )
-    output_count = max(scores.shape, default=1)
-    last = b.nodes.get(scores.node)
-    while last and last.op in ("reshape", "cast"):
-        last = b.nodes.get(str(last.inputs[0]))
-    logits = scores.node
-    # The head applies a softmax or sigmoid itself, and a second would flatten the probabilities.
-    if last and last.op in ("softmax", "sigmoid") and task != "regression":
-        if last.op == "softmax" and task == "multilabel":
-            raise ConversionError(
-                "The module ends in a softmax, so its labels are not independent."
-            )
-        logits = str(last.inputs[0])
-        if last.op == "sigmoid" and output_count > 1 and task is None:
-            task = "multilabel"
-    return b.arrange(Value.of(logits, (output_count,), (0,)), (0,)), task
-
-
-def _build_graph(
-    lowerer: Lowerer, module: nn.Module, shape: Shape, logits: str
-) -> tuple[Graph, dict[str, Array]]:
-    """Return the graph and its weights, without whatever the node `logits` does not depend on."""
-    builder = lowerer.builder
-    nodes, weights = prune(builder.nodes.values(), builder.weights, [logits])
-    kept = {INPUT, *(node.name for node in nodes)}
-    layers = tuple(layer for layer in lowerer.layers(module) if layer.node in kept)
-    buffers = tuple(name for name in builder.buffers if name in weights)
-    return Graph(shape, nodes, logits, layers, buffers), _on_one_device(weights, module)
-
-
-def _on_one_device(weights: dict[str, Array], module: nn.Module) -> dict[str, Array]:
-    """Bring the constants that tracing made to the module's card, unless the user chose another."""
-    cards = filter(None, map(card_of, (*module.parameters(), *module.buffers())))
-    card = next(cards, None)
-    if card is None:
-        return weights
-    return jax.device_put(weights, default_device() if jax.default_device.value else card)

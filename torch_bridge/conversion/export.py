@@ -1,8 +1,8 @@
 """Tracing a module with `torch.export`, into a program that can be lowered."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import fx, nn
@@ -14,7 +14,12 @@ from torch.utils import _pytree as pytree
 
 from torch_bridge.conversion.constant_reads import RecordedReads, ReplayReads
 from torch_bridge.conversion.custom_gradients import DetachUnderNoGrad, tracing_backward
-from torch_bridge.conversion.lowering.program import data_inputs, is_random, is_structural
+from torch_bridge.conversion.lowering.program import (
+    data_inputs,
+    is_random,
+    is_structural,
+    unwrapped_name,
+)
 from torch_bridge.conversion.lowering.registry import find_lowering
 from torch_bridge.conversion.modules import ScoresModule, evaluating, example_input, pick_scores
 from torch_bridge.conversion.precision import consistent_cudnn_flags
@@ -61,8 +66,11 @@ def export(
     input_shape: tuple[int, ...],
     constant_reads: RecordedReads,
     autograd_functions: Sequence[type[Function]] | None = None,
+    *,
+    variables: Collection[str] = (),
+    train_mode: TorchFunctionMode | None = None,
 ) -> ExportedProgram:
-    """Trace one image through the module, as in eval mode.
+    """Trace one image through the module, by default as in eval mode.
 
     Args:
         scores: The module.
@@ -70,6 +78,9 @@ def export(
         constant_reads: What the module reads from tensors that do not depend on the image.
         autograd_functions: The Functions whose `backward` goes into the trace. With any list, even
             an empty one, the trace also keeps the module's `no_grad`. None gives the plain trace.
+        variables: The paths of the tensors that training changes. What reads them is lowered too.
+        train_mode: The function mode under which to trace the module as it is, in place of
+            eval mode.
     """
     keeps_gradient = autograd_functions is not None
     modes: list[TorchFunctionMode] = []
@@ -77,19 +88,21 @@ def export(
         modes.append(DetachUnderNoGrad())
     if constant_reads:
         modes.append(ReplayReads(constant_reads))
+    if train_mode:
+        modes.append(train_mode)
     module = _ScoresUnderModes(scores, modes)
     advice = ", and that its control flow does not depend on pixel values"
     with (
         as_conversion_error(input_shape, "torch.export cannot trace the module", advice),
         consistent_cudnn_flags(),
-        evaluating(module),
+        nullcontext() if train_mode else evaluating(module),
         torch.inference_mode(torch.is_inference_mode_enabled() and not keeps_gradient),
         torch.set_grad_enabled(keeps_gradient),
         tracing_backward(autograd_functions or ()),
     ):
         program = torch.export.export(module, (example_input(module, input_shape),))
     # Decomposing takes longer than the trace itself, so only programs that need it get it.
-    return _decompose(program) if _needs_decomposing(program) else program
+    return _decompose(program) if _needs_decomposing(program, variables) else program
 
 
 def _decompose(program: ExportedProgram) -> ExportedProgram:
@@ -101,14 +114,20 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
         )
 
 
-def _needs_decomposing(program: ExportedProgram) -> bool:
-    from_image = _nodes_that_depend_on_image(program)
+def _needs_decomposing(program: ExportedProgram, variables: Collection[str]) -> bool:
+    from_image = _nodes_to_lower(program, variables)
     all_known = all(is_structural(node) or find_lowering(node.target) for node in from_image)
     return not all_known or _mutates_shared_memory(program.graph, from_image)
 
 
-def _nodes_that_depend_on_image(program: ExportedProgram) -> set[fx.Node]:
-    images = {n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs}
+def _nodes_to_lower(program: ExportedProgram, variables: Collection[str]) -> set[fx.Node]:
+    """The nodes that depend on the image, or on one of the `variables`."""
+    signature = program.graph_signature
+    names = {*signature.user_inputs}
+    names |= {
+        s.arg.name for s in signature.input_specs if unwrapped_name(str(s.target)) in variables
+    }
+    images = {node for node in program.graph.nodes if node.name in names}
     from_image = set(images)
     for node in program.graph.nodes:
         if node.op != "call_function":

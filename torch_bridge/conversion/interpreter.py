@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -28,6 +28,14 @@ def safe_to_run(tensor: Tensor, *, is_buffer: bool) -> Tensor:
     """
     must_copy = isinstance(tensor, Tensor) and (is_buffer or tensor.is_inference())
     return tensor.detach().clone() if must_copy else tensor
+
+
+def weights_to_run(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors with which `functional_call` runs a module without changing it."""
+    return {
+        name: safe_to_run(tensor, is_buffer=not isinstance(tensor, nn.Parameter))
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
 
 
 class _CustomBackward(torch.autograd.Function):

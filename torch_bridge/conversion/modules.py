@@ -26,6 +26,12 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             submodule.training = training
 
 
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers by their paths. A tied one is there under each of its paths."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(chain(parameters, module.named_buffers(remove_duplicate=False)))
+
+
 def _first_weight(module: nn.Module) -> torch.Tensor:
     """A tensor of the floating-point type, and on the device, that the module computes with."""
     tensors = chain(module.parameters(), module.buffers())

@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 
 from torch_bridge.conversion.constant_reads import RecordedReads, RecordReads
 from torch_bridge.conversion.custom_gradients import find_autograd_functions
-from torch_bridge.conversion.interpreter import CallId, ProgramInterpreter, safe_to_run
+from torch_bridge.conversion.interpreter import CallId, ProgramInterpreter, weights_to_run
 from torch_bridge.conversion.lowering.program import describe_module
 from torch_bridge.conversion.modules import ScoresModule, evaluating
 from torch_bridge.conversion.precision import full_float32
@@ -136,13 +136,13 @@ def _last_right_gradient(expected: _Recording, traced: _Recording) -> CallId | N
     return last_right
 
 
-def _random_state() -> str:
+def random_state() -> str:
     """The state of Python's and NumPy's global generators, in a comparable form."""
     return str((random.getstate(), np.random.get_state()))
 
 
 @contextmanager
-def _with_exact_gradients() -> Iterator[None]:
+def with_exact_gradients() -> Iterator[None]:
     """Turn autograd on, whatever mode the caller is in, and reduced precision off."""
     with torch.inference_mode(False), torch.enable_grad(), full_float32():
         yield
@@ -162,14 +162,11 @@ class SelfCheck:
         self._tolerance = max(1e-4, 8 * torch.finfo(images.dtype).eps)
         self.autograd_functions: list[type[Function]] = []
         self.constant_reads: RecordedReads = {}
-        with _with_exact_gradients(), evaluating(scores):
-            self._weights = {
-                name: safe_to_run(tensor, is_buffer=not isinstance(tensor, nn.Parameter))
-                for name, tensor in (*scores.named_parameters(), *scores.named_buffers())
-            }
-            state_before = _random_state()
+        with with_exact_gradients(), evaluating(scores):
+            self._weights = weights_to_run(scores)
+            state_before = random_state()
             self._recordings = [self._run_module(0), self._run_module(1)]
-            if _random_state() != state_before or self._recordings[0].draws_noise:
+            if random_state() != state_before or self._recordings[0].draws_noise:
                 self._recordings += [self._run_module(run) for run in range(2, _RANDOM_RUNS)]
 
     def _run_module(self, run: int) -> _Recording:
@@ -199,7 +196,7 @@ class SelfCheck:
     def verify(self, program: ExportedProgram) -> None:
         """Raise a `ConversionError` that names the submodule, if the trace is not the module."""
         traced = [_Recording() for _ in self._recordings]
-        with _with_exact_gradients():
+        with with_exact_gradients():
             for run, recording in enumerate(traced):
                 interpreter = ProgramInterpreter(program, recording.record)
                 recording.run(interpreter, self._images[run % 2, None], run)

@@ -10,10 +10,10 @@ from typing import Any
 
 from jaxperturb import Classifier
 from jaxperturb.io.files import PathLike
-from jaxperturb.io.models import is_saved_model, load_with_options
+from jaxperturb.io.models import is_saved_model, load_model, with_options
 from jaxperturb.model.heads import TaskName
 from torch_bridge.loading.hugging_face import from_hugging_face
-from torch_bridge.loading.source import Request, Source
+from torch_bridge.loading.source import NoModuleError, Request, Source
 from torch_bridge.loading.state_dicts import load_weights
 from torch_bridge.loading.user_models import from_file, from_function
 from torch_bridge.loading.zoo import from_timm, from_torchvision
@@ -37,6 +37,11 @@ def _loader_for(name: str) -> Callable[[Request], Source]:
     if "/" in name or Path(name, "config.json").is_file():
         return from_hugging_face
     return from_timm
+
+
+def is_published(name: str) -> bool:
+    """Whether this names a network of timm, torchvision or Hugging Face, and not the user's own."""
+    return _loader_for(name) not in (from_file, from_function)
 
 
 def _without_none(**options: object) -> dict[str, Any]:
@@ -195,8 +200,11 @@ def load(
     if not pretrained:
         options["pretrained"] = False
     if Path(model).is_file() and is_saved_model(model):
-        return load_with_options(model, options)
-    source = load_source(model, trust_code=trust_code, **options)
+        return with_options(load_model(model), model, options)
+    try:
+        source = load_source(model, trust_code=trust_code, **options)
+    except NoModuleError as checkpoint:
+        return with_options(checkpoint.model, model, options)
     for note in source.notes:
         warnings.warn(note, stacklevel=2)
     return source.classifier()

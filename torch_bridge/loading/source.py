@@ -10,6 +10,17 @@ from jaxperturb.model.heads import TaskName
 from torch_bridge.conversion.convert import convert
 
 
+class NoModuleError(ValueError):
+    """The file holds a model that is already converted, which is the error's `model`."""
+
+    def __init__(self, name: str, model: Classifier) -> None:
+        super().__init__(
+            f"{name} holds a converted network, and no PyTorch module. Name your module as the "
+            "model, and pass this file with weights= (--weights)."
+        )
+        self.model = model
+
+
 @dataclass(frozen=True)
 class Request:
     """The network that the user asks for.

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from torch_bridge.loading.checkpoints import archive_holds, is_torchscript, read_checkpoint
-from torch_bridge.loading.gabor_checkpoints import holds_network, network_source
 from torch_bridge.loading.source import Request, Source
+from torch_bridge.loading.training_checkpoints import checkpoint_source, holds_network
 
 # A module does not say what it takes, so without an `input_shape` it gets ImageNet's.
 _DEFAULT_SHAPE = (224, 224, 3)
@@ -83,7 +83,7 @@ def _from_export(path: Path, request: Request) -> Source:
 
 
 def from_file(request: Request) -> Source:
-    """Load a `torch.export` file, a pickled module, or a checkpoint of a Gabor network."""
+    """Load a `torch.export` file, a pickled module, or a checkpoint of a training."""
     path = Path(request.name)
     if archive_holds(path, "/archive_format", "serialized_exported_program.json"):
         return _from_export(path, request)
@@ -93,7 +93,7 @@ def from_file(request: Request) -> Source:
         )
     content = read_checkpoint(path, trust_code=request.trust_code)
     if holds_network(content):
-        return network_source(content, request)
+        return checkpoint_source(content, request)
     if not isinstance(content, nn.Module):
         raise ValueError(
             f"{path} holds weights, but no network. Name the network as the model, and pass this "

@@ -1,10 +1,31 @@
 """The Gabor layer, with the state-dict names of Pérez et al."""
 
+from collections.abc import Sequence
 from math import pi
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+# One number for both axes, or one for each.
+Sizes = int | Sequence[int]
+
+
+def filter_bank(parameters: Sequence[Tensor], x: Tensor, y: Tensor, families: int) -> Tensor:
+    """Return the (filters, height, width) bank: α · exp(−σ²(x² + γ²y²)) · cos(λx + ψ)."""
+    lambdas, psis, sigmas, gammas, alphas = parameters
+    bank = torch.exp(-(sigmas**2) * (x**2 + gammas**2 * y**2)) * torch.cos(lambdas * x + psis)
+    return alphas * torch.cat([bank[:families].flatten(0, 1), bank[families:, 0]])
+
+
+def filter_responses(
+    images: Tensor, bank: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes
+) -> Tensor:
+    """Convolve each of the C channels with each of the Q filters, which gives C·Q channels."""
+    # Each channel becomes an image of its own, which is much faster than a grouped convolution.
+    planes = images.flatten(0, 1)[:, None]
+    responses = functional.conv2d(planes, bank[:, None], bias, stride, padding)
+    return responses.reshape(images.shape[0], -1, *responses.shape[2:])
 
 
 class GaborLayer(nn.Module):
@@ -30,9 +51,9 @@ class GaborLayer(nn.Module):
         self,
         inputs: int,
         outputs: int,
-        size: int,
-        stride: int = 1,
-        padding: int = 0,
+        size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
         *,
         families: int,
         orientations: int = 8,
@@ -53,24 +74,25 @@ class GaborLayer(nn.Module):
         self.conv1x1 = nn.Conv2d(inputs * filter_count, outputs, 1, bias=bias2)
 
         thetas = torch.arange(orientations) * (2 * pi / orientations)
-        axis = torch.linspace(-1, 1, size)
-        rows, columns = torch.meshgrid(axis, axis, indexing="ij")
+        sides = size if isinstance(size, Sequence) else (size, size)
+        axes = [torch.linspace(-1, 1, side) for side in sides]
+        rows, columns = torch.meshgrid(axes, indexing="ij")
         rotated = torch.complex(columns, rows) * torch.exp(1j * thetas).view(1, -1, 1, 1)
         x, y = rotated.real.clone(), rotated.imag.clone()
         for name, value in {"thetas": thetas, "x": x, "y": y, "x_sq": x**2, "y_sq": y**2}.items():
             self.register_buffer(name, value)
 
+    def bank_parameters(self) -> list[Tensor]:
+        """Return λ, ψ, σ, γ and α."""
+        return [self.Lambdas, self.psis, self.sigmas, self.gammas_y, self.alphas]
+
     def filters(self) -> Tensor:
-        """Return the (filters, size, size) bank: α · exp(−σ²(x² + γ²y²)) · cos(λx + ψ)."""
-        envelope = torch.exp(-(self.sigmas**2) * (self.x_sq + self.gammas_y**2 * self.y_sq))
-        bank = envelope * torch.cos(self.Lambdas * self.x + self.psis)
-        rotated = bank[: self.families].flatten(0, 1)
-        extra = bank[self.families :, 0]
-        return self.alphas * torch.cat([rotated, extra])
+        """Return the (filters, height, width) bank."""
+        return filter_bank(self.bank_parameters(), self.x, self.y, self.families)
+
+    def responses(self, images: Tensor) -> Tensor:
+        """Return what the filters give, before the ReLU."""
+        return filter_responses(images, self.filters(), self.bias, self.stride, self.padding)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Each channel becomes an image of its own, which is much faster than a grouped convolution.
-        planes = images.flatten(0, 1)[:, None]
-        bank = self.filters()[:, None]
-        responses = functional.conv2d(planes, bank, self.bias, self.stride, self.padding).relu_()
-        return self.conv1x1(responses.reshape(len(images), -1, *responses.shape[2:]))
+        return self.conv1x1(self.responses(images).relu())

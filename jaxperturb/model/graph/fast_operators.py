@@ -55,14 +55,14 @@ def _cpu_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Arra
 
 
 def _trained_linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    return add_bias(trained_matmul(x, weight), bias)
+    rows = trained_matmul(x.reshape(-1, x.shape[-1]), weight)
+    return add_bias(rows, bias).reshape(*x.shape[:-1], -1)
 
 
 def _trained_conv(
     x: Array, weight: Array, bias: Array | None = None, *, window: Window, groups: int
 ) -> Array:
-    """Convolve with trained weights. `groups` is 1 in every network that is trained."""
-    return add_bias(trained_conv(window, x, weight), bias)
+    return add_bias(trained_conv(window, groups, x, weight), bias)
 
 
 # The operators that `freeze` puts into a graph.

@@ -6,9 +6,9 @@ from math import prod
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxperturb.checks import is_traced
 from jaxperturb.model.graph.bfloat16 import BFLOAT16, PRODUCTS
 from jaxperturb.model.graph.node import INPUT, Node
 from jaxperturb.model.graph.operators import OPERATORS
@@ -17,6 +17,7 @@ from jaxperturb.model.graph.rewrite import Rewrite
 from jaxperturb.model.graph.structure import Graph
 from jaxperturb.ops.backend import is_gpu
 from jaxperturb.ops.cpu.frozen_conv import plan_conv
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.cpu.kernel_choice import Workload
 from jaxperturb.ops.unrolled_pool import MAX_UNROLLED_TAPS
 from jaxperturb.ops.windows import Window
@@ -38,7 +39,7 @@ def freeze(
 
     Args:
         graph: A graph of plain operators.
-        weights: Its weights, which must not be traced.
+        weights: Its weights. If they are traced, the new ones are computed in that trace.
         device: The device that the form will run on.
         long_job: Whether to use kernels that run faster but compile more slowly.
         single_image: Whether to choose the kernels for one image at a time.
@@ -66,6 +67,8 @@ def freeze(
         layer for layer in graph.layers if layer.node in rewrite.nodes or layer.node == INPUT
     )
     frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=remaining_layers)
+    if is_traced(weights):
+        return frozen, materialize(jax.tree.map(jnp.asarray, rewrite.weights))
     return frozen, jax.device_put(rewrite.weights, device)
 
 
@@ -89,7 +92,7 @@ def _fold_batch_norms(rewrite: Rewrite) -> None:
     """Fold each BatchNorm into the layer before it, or else reduce it to a scale and a shift."""
     for norm, source in rewrite.with_private_source("batch_norm"):
         mean, variance, gain, offset = map(rewrite.read, norm.inputs[1:])
-        scale = gain / np.sqrt(variance + norm.setting("eps"))
+        scale = gain / (variance + norm.setting("eps")) ** 0.5
         if source is not None and source.op in ("conv", "linear"):
             x, weight_name, *bias_names = source.inputs
             bias = rewrite.read(bias_names[0]) if bias_names else 0

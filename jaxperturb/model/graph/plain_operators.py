@@ -53,11 +53,11 @@ def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 
 def run_gabor(
-    layer: Operator, x: Array, mixing: Array, *parameters: Array, window: Window, orientations: int
+    layer: Operator, x: Array, mixing: Array, *parameters: Array, window: Window, **bank_shape: int
 ) -> Array:
-    """Build the filter bank from its `parameters`, and run this form of the Gabor `layer`."""
-    bank = gabor.gabor_filters(*parameters, size=window.size, orientations=orientations)
-    return layer(x, bank, mixing, None, window)
+    """Run this form of the Gabor `layer`. `parameters` are λ, ψ, σ, γ, α and perhaps a bias."""
+    bank = gabor.gabor_filters(*parameters[:5], size=window.size, **bank_shape)
+    return layer(x, bank, mixing, parameters[5] if parameters[5:] else None, window)
 
 
 def scale_shift(x: Array, scale: Array, shift: Array) -> Array:
@@ -214,6 +214,7 @@ PLAIN: dict[str, Operator] = {
     "argmax": lambda x, *, axis: x.argmax(axis, keepdims=True),
     # Layout
     "reshape": lambda x, *, to: x.reshape(-1, *to),
+    "unbatch": lambda x: x[0],
     "transpose": lambda x, *, axes: x.transpose(axes),
     "broadcast": lambda x, *, to: jnp.broadcast_to(x, (x.shape[0], *to)),
     "slice": lambda x, *, axis, start, stop, step: lax.slice_in_dim(x, start, stop, step, axis),

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 from jax import Array
 
+from jaxperturb.checks import is_traced
 from jaxperturb.model.graph.node import Node
 from jaxperturb.model.graph.structure import Graph, prune
 from jaxperturb.types import AnyArray
@@ -54,9 +55,10 @@ class Rewrite:
             else:
                 yield node, None
 
-    def read(self, name: str | float) -> np.ndarray:
-        """Return the weight that a node's input names, on the host."""
-        return np.asarray(self.weights[str(name)])
+    def read(self, name: str | float) -> AnyArray:
+        """Return the weight that a node's input names. It is on the host, unless it is traced."""
+        weight = self.weights[str(name)]
+        return weight if is_traced(weight) else np.asarray(weight)
 
     def store(self, node: Node, role: str, weight: AnyArray) -> str:
         """Add a new weight for `node`, and return the name that it gets."""

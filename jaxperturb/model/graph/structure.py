@@ -1,7 +1,7 @@
 """The graph of a converted model, and how to run it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple, TypeVar
@@ -162,3 +162,20 @@ def prune(
             needed_nodes.append(node)
     needed_weights = {name: weight for name, weight in weights.items() if name in needed}
     return tuple(reversed(needed_nodes)), needed_weights
+
+
+def fold_weights(graph: Graph, weights: Mapping[str, Array]) -> tuple[Graph, dict[str, Array]]:
+    """Compute the nodes that depend on weights alone, and make their values weights.
+
+    Returns the other nodes as a graph, and the weights that it reads.
+    """
+    from_image = {INPUT, KEYS}
+    for node in graph.nodes:
+        if not from_image.isdisjoint(node.inputs):
+            from_image.add(node.name)
+    values = dict(weights)
+    run_nodes((node for node in graph.nodes if node.name not in from_image), values, {})
+    remaining = [node for node in graph.nodes if node.name in from_image]
+    nodes, values = prune(remaining, values, [graph.output])
+    layers = tuple(layer for layer in graph.layers if layer.node in from_image)
+    return replace(graph, nodes=nodes, layers=layers), values

@@ -154,7 +154,7 @@ def choose_plan(
     return ConvPlan(forward, _choose_transpose(forward, channels, input_size, workload))
 
 
-def _join_narrow_groups(weight: np.ndarray, groups: int) -> tuple[np.ndarray, int]:
+def _join_narrow_groups(weight: AnyArray, groups: int) -> tuple[AnyArray, int]:
     """Join groups until each has 32 to 64 inputs, if that is possible. The layer stays the same.
 
     XLA's loops over fewer channels are so slow that it is cheaper to multiply by the zeros of a
@@ -177,7 +177,7 @@ def _join_narrow_groups(weight: np.ndarray, groups: int) -> tuple[np.ndarray, in
 
 
 def plan_conv(
-    weight: np.ndarray, window: Window, groups: int, input_size: Pair, workload: Workload
+    weight: AnyArray, window: Window, groups: int, input_size: Pair, workload: Workload
 ) -> tuple[ConvPlan, AnyArray, AnyArray]:
     """Return a plan for `frozen_conv`, and the weights of its forward and its backward pass."""
     if workload.long_job and prod(window.output_size(input_size)) > SMALL_MAP_PIXELS:

@@ -12,17 +12,17 @@ from jaxperturb.ops.cpu import planar, winograd
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, choose_plan
 from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.cpu.kernel_choice import Workload
-from jaxperturb.ops.cpu.kernels import Product, Winograd
-from jaxperturb.ops.windows import Window
+from jaxperturb.ops.cpu.kernels import Depthwise, Kernel, Product, Winograd
+from jaxperturb.ops.windows import Window, gather_taps
 from jaxperturb.types import AnyArray
 
 # A batch goes through a layer in micro-batches of about this many values, which fit the caches.
 _MICRO_BATCH_VALUES = 2**17
 
 
-def _plan(window: Window, x: Array, weight: Array) -> ConvPlan:
+def _plan(window: Window, groups: int, x: Array, weight: Array) -> ConvPlan:
     workload = Workload(long_job=True, images=len(x))
-    return choose_plan(weight.shape, window, 1, (x.shape[1], x.shape[2]), workload)
+    return choose_plan(weight.shape, window, groups, (x.shape[1], x.shape[2]), workload)
 
 
 def _count_micro_batches(window: Window, x: Array, weight: Array) -> int:
@@ -61,9 +61,9 @@ def _sum_over_micro_batches(
     return total
 
 
-def _weight_gradient(plan: ConvPlan, x: Array, gradient: Array, micro_batches: int) -> Array:
-    """Return the (kh, kw, C, K) gradient of the weights, given that of the output."""
-    window = plan.forward.window
+def _weight_gradient(kernel: Kernel, x: Array, gradient: Array, micro_batches: int) -> Array:
+    """Return the (kh, kw, C / groups, K) gradient of the weights, given that of the output."""
+    window, groups = kernel.window, kernel.groups
 
     def from_tiles(x: Array, gradient: Array) -> Array:
         tiles = materialize(winograd.to_tiles(x, window).swapaxes(1, 2))
@@ -75,36 +75,54 @@ def _weight_gradient(plan: ConvPlan, x: Array, gradient: Array, micro_batches: i
         rows = materialize(gradient.transpose(1, 2, 0, 3))
         return taps.reshape(len(taps), -1) @ rows.reshape(-1, rows.shape[3])
 
-    if isinstance(plan.forward, Winograd):
+    def by_channel(x: Array, gradient: Array) -> Array:
+        # XLA does not vectorise a product that is fused into a sum, so the products are stored.
+        products = (materialize(tap * gradient) for tap in gather_taps(x, window))
+        return jnp.stack([product.reshape(-1, groups).sum(0) for product in products])
+
+    def by_group(x: Array, gradient: Array) -> Array:
+        taps = jnp.stack(gather_taps(x, window)).reshape(window.tap_count, -1, groups, inputs)
+        rows = gradient.reshape(taps.shape[1], groups, -1)
+        return jnp.einsum("tngc,ngk->tcgk", taps, rows)
+
+    inputs = x.shape[3] // groups
+    if isinstance(kernel, Depthwise):
+        flat = _sum_over_micro_batches(by_channel, x, gradient, micro_batches)
+    elif groups > 1 or window.dilation != (1, 1):
+        flat = _sum_over_micro_batches(by_group, x, gradient, micro_batches)
+    elif isinstance(kernel, Winograd):
         transformed = _sum_over_micro_batches(from_tiles, x, gradient, micro_batches)
         flat = winograd.weight_gradient(materialize(transformed), window.size[0])
     else:
         flat = _sum_over_micro_batches(from_taps, x, gradient, micro_batches)
-    return flat.reshape(*window.size, x.shape[3], -1)
+    return flat.reshape(*window.size, inputs, -1)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def trained_conv(window: Window, x: Array, weight: Array) -> Array:
-    """Compute `conv` for one group and no dilation. Both `x` and `weight` have gradients."""
-    kernel = _plan(window, x, weight).forward
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def trained_conv(window: Window, groups: int, x: Array, weight: Array) -> Array:
+    """Compute `conv`. Both `x` and `weight` have gradients."""
+    kernel = _plan(window, groups, x, weight).forward
     # XLA's own convolution has no large intermediate arrays that would have to fit the caches.
     micro_batches = _count_micro_batches(window, x, weight) if isinstance(kernel, Product) else 1
     return _run_in_micro_batches(kernel, x, kernel.prepare(weight), micro_batches)
 
 
-def _conv_forward(window: Window, x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
-    return trained_conv(window, x, weight), (x, weight)
+def _conv_forward(
+    window: Window, groups: int, x: Array, weight: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    return trained_conv(window, groups, x, weight), (x, weight)
 
 
 def _conv_backward(
-    window: Window, saved: tuple[Array, Array], gradient: Array
+    window: Window, groups: int, saved: tuple[Array, Array], gradient: Array
 ) -> tuple[Array, Array]:
     x, weight = saved
-    plan = _plan(window, x, weight)
+    plan = _plan(window, groups, x, weight)
     micro_batches = _count_micro_batches(window, x, weight)
     backward_weight = plan.backward.prepare(weight)
     input_gradient = _run_in_micro_batches(plan.backward, gradient, backward_weight, micro_batches)
-    return input_gradient, _weight_gradient(plan, x, gradient, micro_batches)
+    assert isinstance(plan.forward, Kernel)
+    return input_gradient, _weight_gradient(plan.forward, x, gradient, micro_batches)
 
 
 trained_conv.defvjp(_conv_forward, _conv_backward)

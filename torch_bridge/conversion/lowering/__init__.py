@@ -12,6 +12,7 @@ lowerings. `custom.py` lets users add to it, and the other modules hold ours, by
 # Importing these modules fills the table of lowerings.
 from torch_bridge.conversion.lowering import (  # noqa: F401
     fourier,
+    gabor,
     gradients,
     indexing,
     layout,

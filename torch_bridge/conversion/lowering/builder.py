@@ -12,8 +12,11 @@ from typing import Any
 import jax
 import torch
 
+from jaxperturb.model.entries import Entry
 from jaxperturb.model.graph import INPUT, Graph, Node
+from jaxperturb.model.graph.node import KEYS
 from jaxperturb.model.graph.structure import prune
+from jaxperturb.model.network import BatchNorm
 from torch_bridge.tensors import to_jax
 
 Shape = tuple[int, ...]
@@ -31,7 +34,7 @@ def long_axes(shape: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor that depends on the image.
+    """A tensor that depends on the image, or in a graph for training on a trained weight.
 
     Permuting its axes, and most reshapes, only change `shape` and `order`. No data moves until an
     operator needs another order, so a network stays channels-last throughout.
@@ -89,27 +92,38 @@ Operand = Value | torch.Tensor
 class Builder:
     """Collects the nodes and weights of a graph.
 
+    Args:
+        input_shape: The (H, W, C) of an image.
+        prefix: Begins the name of every constant, so that two graphs can share a dict of weights.
+
     Attributes:
         input: The image.
         nodes: The nodes so far, by name, in running order.
         weights: The constants so far, by name.
         buffers: The names of the weights that are not trained, and so get no gradient.
+        entries: How each weight that is a whole tensor of the module is laid out.
+        batch_norms: The BatchNorms in train mode that have running statistics.
         parameter_names: The state-dict keys of the module's parameters.
         traced_result: What the operator that is being lowered returned in the trace: tensors with
             the right shapes and types, but no values.
         reads_parameters: Whether that operator reads a constant that derives from a parameter.
     """
 
-    def __init__(self, input_shape: Shape) -> None:
+    def __init__(self, input_shape: Shape, prefix: str = "") -> None:
         height, width, channels = input_shape
         self.input = Value.of(INPUT, (1, channels, height, width), (2, 3, 1))
         self.nodes: dict[str, Node] = {}
         self.weights: dict[str, jax.Array] = {}
         self.buffers: list[str] = []
+        self.entries: dict[str, Entry] = {}
+        self.batch_norms: list[BatchNorm] = []
         self.parameter_names: set[str] = set()
         self.traced_result: Any = None
         self.reads_parameters = False
+        self._prefix = prefix
         self._node_shapes = {INPUT: input_shape}
+        self._from_image = {INPUT, KEYS}
+        self._variables: dict[Value, str] = {}
         self._tensor_names: dict[Operand, str] = {}
         self._weights_by_layout: dict[tuple, str] = {}
         self._nodes_by_call: dict[tuple, str] = {}
@@ -117,6 +131,18 @@ class Builder:
     def name_tensor(self, tensor: torch.Tensor, name: str) -> None:
         """Record a constant's state-dict key, under which `weight` will store it."""
         self._tensor_names[tensor] = name
+
+    def variable(self, name: str, entry: Entry) -> Value:
+        """Stand in for a tensor that training changes, so that what reads it is lowered too."""
+        self.entries[name] = entry
+        stored_shape = tuple(entry.shape[axis] for axis in entry.axes)
+        value = self.apply("reshape", [name], entry.shape, entry.axes, to=stored_shape)
+        self._variables[value] = name
+        return value
+
+    def is_fixed(self, x: Operand | None) -> bool:
+        """Whether `x` is the same for every image."""
+        return not isinstance(x, Value) or x.node not in self._from_image
 
     def emit(self, op: str, inputs: Sequence[str | float], shape: Shape, **settings: object) -> str:
         """Add a node, unless an equal one exists, and return its name.
@@ -129,6 +155,8 @@ class Builder:
             self.nodes[name] = Node(name, *call)
             self._node_shapes[name] = tuple(shape)
             self._nodes_by_call[call] = name
+            if not self._from_image.isdisjoint(inputs):
+                self._from_image.add(name)
         return self._nodes_by_call[call]
 
     def actual_shape(self, name: str) -> Shape:
@@ -138,9 +166,9 @@ class Builder:
         image = jax.ShapeDtypeStruct((1, *graph.input_shape), "float32")
         return jax.eval_shape(graph, weights, image, jax.random.key(0)).shape[1:]
 
-    def reshape_constant(self, tensor: Operand, shape: Sequence[int]) -> torch.Tensor:
+    def reshape_constant(self, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         """Reshape a constant, which keeps its name."""
-        reshaped = _require_constant(tensor).reshape(tuple(shape))
+        reshaped = tensor.reshape(tuple(shape))
         if tensor in self._tensor_names:
             self.name_tensor(reshaped, self._tensor_names[tensor])
         return reshaped
@@ -151,15 +179,19 @@ class Builder:
         The name is its state-dict key. A constant without a key, or a second layout of one with a
         key, also gets "#" and a number.
         """
-        array = _require_constant(tensor).permute(tuple(axes or range(tensor.ndim)))
+        axes = tuple(axes or range(tensor.ndim))
+        if isinstance(tensor, Value):
+            return self._computed_weight(tensor, axes)
+        array = tensor.permute(axes)
         key = self._tensor_names.get(tensor)
         layout = key, tensor.shape, tuple(axes), shape
         if key is not None and layout in self._weights_by_layout:
             return self._weights_by_layout[layout]
-        if key is None or key in self.weights:
-            name = f"{key or 'constant'}#{len(self.weights)}"
+        if key is None or key in self.weights or self._prefix:
+            name = f"{self._prefix}{key or 'constant'}#{len(self.weights)}"
         else:
             name = key
+            self.entries[name] = Entry(tuple(tensor.shape), "constant", axes)
         is_trained = self.reads_parameters if key is None else key in self.parameter_names
         if not is_trained:
             self.buffers.append(name)
@@ -168,6 +200,15 @@ class Builder:
         self.weights[name] = to_jax(array.reshape(shape or array.shape))
         self._weights_by_layout[layout] = name
         return name
+
+    def _computed_weight(self, x: Value, axes: Axes) -> str:
+        """Return the name of `x` as an array with these `axes`, and without a batch axis."""
+        if not self.is_fixed(x):
+            raise NotLowerable("has weights that depend on the image")
+        name = self._variables.get(x)
+        if name is not None and self.entries[name].axes == axes:
+            return name
+        return self.emit("unbatch", [self.arrange(x, axes)], x.sizes(axes))
 
     def reshape_node(self, node: str, shape: Shape) -> str:
         """The name of a node that holds the data of `node` in this shape."""
@@ -232,9 +273,3 @@ class Builder:
         if isinstance(x, torch.Tensor):
             return self.reshape_constant(x, (1,) * (ndim - x.ndim) + x.shape)
         return x.with_rank(ndim) if isinstance(x, Value) else x
-
-
-def _require_constant(x: Operand) -> torch.Tensor:
-    if isinstance(x, Value):
-        raise NotLowerable("has weights that depend on the image")
-    return x

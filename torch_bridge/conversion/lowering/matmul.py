@@ -13,6 +13,7 @@ from torch_bridge.conversion.lowering.builder import (
     long_axes,
 )
 from torch_bridge.conversion.lowering.layout import transpose
+from torch_bridge.conversion.lowering.noise import drop_values
 from torch_bridge.conversion.lowering.reductions import softmax_along
 from torch_bridge.conversion.lowering.registry import lowers
 
@@ -21,14 +22,13 @@ def _transposed(b: Builder, x: Operand) -> Operand:
     return x.mT if isinstance(x, torch.Tensor) else transpose(b, x)
 
 
-def _is_constant_matrix(x: Operand) -> bool:
-    return isinstance(x, torch.Tensor) and x.ndim == 2
+def _is_fixed_matrix(b: Builder, x: Operand) -> bool:
+    return b.is_fixed(x) and x.ndim == 2
 
 
 @lowers("linear")
 def _linear(b: Builder, x: Operand, weight: Operand, bias: Operand | None = None) -> Value:
-    has_constant_weights = _is_constant_matrix(weight) and not isinstance(bias, Value)
-    if not has_constant_weights or not isinstance(x, Value):
+    if not (_is_fixed_matrix(b, weight) and b.is_fixed(bias) and isinstance(x, Value)):
         y = matmul(b, x, _transposed(b, weight) if weight.ndim == 2 else weight)
         return y if bias is None else b.elementwise("add", y, bias)
     order = x.order_ending_in(x.ndim - 1)
@@ -81,7 +81,7 @@ def _einsum(b: Builder, equation: str, operands: Sequence[Operand], path: object
 
 @lowers("matmul", "mm", "bmm")
 def matmul(b: Builder, x: Operand, y: Operand) -> Value:
-    if isinstance(x, Value) and _is_constant_matrix(y):
+    if isinstance(x, Value) and _is_fixed_matrix(b, y):
         return _linear(b, x, _transposed(b, y))
     # A vector on the left has no rows, and one on the right has no columns.
     rows = "i" if x.ndim > 1 else ""
@@ -101,8 +101,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    if dropout or enable_gqa:
-        raise NotLowerable("uses dropout or grouped queries")
+    if enable_gqa:
+        raise NotLowerable("uses grouped queries")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     query = query * scale if isinstance(query, torch.Tensor) else b.elementwise("mul", query, scale)
     scores = matmul(b, query, _transposed(b, key))
@@ -110,4 +110,5 @@ def _attention(
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
         scores = b.elementwise("mask_scores", scores, mask)
-    return matmul(b, softmax_along("softmax", b, scores, -1), value)
+    attention = softmax_along("softmax", b, scores, -1)
+    return matmul(b, drop_values(b, attention, dropout, train=True), value)

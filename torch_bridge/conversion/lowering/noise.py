@@ -72,7 +72,7 @@ def _dropout(b: Builder, x: Operand, chance: float, shape: tuple[int, ...]) -> V
 
 
 @lowers("dropout")
-def _drop_values(b: Builder, x: Operand, chance: float, train: bool) -> Operand:
+def drop_values(b: Builder, x: Operand, chance: float, train: bool) -> Operand:
     return _dropout(b, x, chance, tuple(x.shape)) if train and chance else x
 
 

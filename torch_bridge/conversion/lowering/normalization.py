@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from jaxperturb.model.network import BatchNorm
 from torch_bridge.conversion.lowering.builder import Builder, NotLowerable, Operand, Value
 from torch_bridge.conversion.lowering.layout import reshape, reshape_operand
 from torch_bridge.conversion.lowering.reductions import stored_axes
-from torch_bridge.conversion.lowering.registry import lowers
+from torch_bridge.conversion.lowering.registry import LOWERINGS, lowers
 
 
 def _standardize(b: Builder, x: Value, dims: Sequence[int], eps: float) -> Value:
@@ -62,20 +63,53 @@ def _batch_norm(
     x: Value,
     weight: Operand | None,
     bias: Operand | None,
-    mean: torch.Tensor,
-    variance: torch.Tensor,
+    mean: Operand,
+    variance: Operand,
     training: bool,
     momentum: float,
     eps: float,
     cudnn: bool = True,
 ) -> Value:
+    if training and b.is_fixed(x):  # weight standardisation
+        return _train_batch_norm(b, x, weight, bias, None, None, momentum, eps)
     if training:
         raise NotLowerable("uses batch statistics even in eval mode, so images affect each other")
-    weight = torch.ones_like(mean) if weight is None else weight
-    bias = torch.zeros_like(mean) if bias is None else bias
     order = x.order_ending_in(1)
-    inputs = [b.arrange(x, order), *map(b.weight, (mean, variance, weight, bias))]
+    inputs = [b.arrange(x, order), *map(b.weight, (mean, variance)), *_gain(b, x, weight, bias)]
     return b.apply("batch_norm", inputs, x.shape, order, eps=eps)
+
+
+def _gain(b: Builder, x: Value, weight: Operand | None, bias: Operand | None) -> list[str]:
+    """Store a BatchNorm's weight and bias. One without them has ones and zeros."""
+    weight = torch.ones(x.shape[1]) if weight is None else weight
+    bias = torch.zeros(x.shape[1]) if bias is None else bias
+    return [b.weight(weight), b.weight(bias)]
+
+
+def _train_batch_norm(
+    b: Builder,
+    x: Value,
+    weight: Operand | None,
+    bias: Operand | None,
+    mean: Operand | None,
+    variance: Operand | None,
+    momentum: float,
+    eps: float,
+) -> Value:
+    """Lower the marker that `conversion.train_mode` puts in place of a BatchNorm in train mode."""
+    order = x.order_ending_in(1)
+    shape = x.sizes(order)
+    inputs = [b.arrange(x, order), *_gain(b, x, weight, bias)]
+    pair = b.emit("train_batch_norm", inputs, shape, eps=eps)
+    if mean is not None and variance is not None:
+        if not (isinstance(mean, Value) and isinstance(variance, Value)):
+            raise NotLowerable("has statistics that are not called running_mean and running_var")
+        moments = b.emit("item", [pair], shape[-1:], index=1)
+        b.batch_norms.append(BatchNorm(moments, b.weight(mean), b.weight(variance), momentum))
+    return b.apply("item", [pair], x.shape, order, index=0)
+
+
+LOWERINGS["jaxperturb.train_batch_norm"] = _train_batch_norm
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -107,6 +141,8 @@ def _instance_norm(
     eps: float,
     cudnn: bool,
 ) -> Value:
+    if use_input_stats and mean is not None:
+        raise NotLowerable("updates running statistics")
     if use_input_stats:
         return _group_norm(b, x, x.shape[1], weight, bias, eps)
     return _batch_norm(

@@ -192,7 +192,7 @@ def _index_put(
 @lowers("alpha_dropout", "feature_alpha_dropout")
 def _dropout(b: Builder, x: Operand, probability: float, train: bool) -> Operand:
     if train and probability > 0:
-        raise NotLowerable("is random even in eval mode")
+        raise NotLowerable("is random, in a way that has no lowering")
     return x
 
 

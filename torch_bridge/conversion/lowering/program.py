@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +10,14 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from jaxperturb.model.entries import Entry
 from jaxperturb.model.graph import Layer
 from torch_bridge.conversion.lowering.builder import Builder, Complex, NotLowerable, Value
 from torch_bridge.conversion.lowering.registry import COMPLEX_LOWERINGS, find_lowering
 from torch_bridge.errors import UnsupportedOperatorError
 
+# By each path of a tensor in the module: its name among the weights, and its entry.
+Variables = Mapping[str, tuple[str, Entry]]
 # These operators use the argument at this position only as a template, for its shape and type.
 _TEMPLATE_ARGUMENT = {
     **dict.fromkeys(["new_zeros", "new_ones", "new_full", "new_empty"], 0),
@@ -31,7 +34,7 @@ def _operator_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
 
 
-def _unwrapped_name(path: str) -> str:
+def unwrapped_name(path: str) -> str:
     """Strip the "module." that the tracing wrapper puts before each weight's and module's name."""
     return path.partition(".")[2]
 
@@ -76,7 +79,7 @@ class ModuleCall(NamedTuple):
 def module_calls(node: fx.Node) -> list[ModuleCall]:
     """The calls of the user's modules that the node is part of, from the outermost in."""
     return [
-        ModuleCall(key, _unwrapped_name(path), str(module_class).rpartition(".")[2])
+        ModuleCall(key, unwrapped_name(path), str(module_class).rpartition(".")[2])
         for key, (path, module_class) in node.meta.get("nn_module_stack", {}).items()
     ]
 
@@ -112,15 +115,29 @@ def _with_template(node: fx.Node, args: tuple) -> tuple:
 class Lowerer:
     """Lowers one traced program, as soon as it is constructed.
 
+    Args:
+        program: The trace.
+        input_shape: The (H, W, C) of an image.
+        variables: For a graph to train: each tensor that may change, with its name and its entry.
+            The graph reads them, and they are not among the builder's weights.
+        prefix: As in `Builder`.
+
     Attributes:
         builder: Holds the graph's nodes and weights.
         output: The program's result, which is a `Value` if it depends on the image.
     """
 
-    def __init__(self, program: ExportedProgram, input_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        input_shape: tuple[int, ...],
+        variables: Variables | None = None,
+        prefix: str = "",
+    ) -> None:
         signature = program.graph_signature
-        self.builder = Builder(input_shape)
-        self.builder.parameter_names = set(map(_unwrapped_name, signature.parameters))
+        self.builder = Builder(input_shape, prefix)
+        self._variables = variables or {}
+        self.builder.parameter_names = set(map(unwrapped_name, signature.parameters))
         # Each node's `Value`, or its tensor if it is constant, in running order.
         self._results: dict[fx.Node, Any] = {}
         # The constants that derive from parameters. All other constants get no gradient.
@@ -174,9 +191,12 @@ class Lowerer:
                 inputs.append(self.builder.input)
                 continue
             constant = tensors[str(spec.target)]
-            if isinstance(constant, torch.Tensor):
+            key = unwrapped_name(str(spec.target))
+            if key in self._variables:
+                constant = self.builder.variable(*self._variables[key])
+            elif isinstance(constant, torch.Tensor):
                 constant = constant.detach()
-                self.builder.name_tensor(constant, _unwrapped_name(str(spec.target)))
+                self.builder.name_tensor(constant, key)
             inputs.append(constant)
         return inputs
 
@@ -233,7 +253,7 @@ class Lowerer:
         lowering = find_lowering(function)
         if lowering is None:
             if is_random(node):
-                raise NotLowerable("is random even in eval mode, in a way that has no lowering")
+                raise NotLowerable("is random, in a way that has no lowering")
             raise NotLowerable("has no lowering to JAX; `torch_bridge.register_lowering` adds one")
         if lowering not in COMPLEX_LOWERINGS and any(map(_is_complex, inputs)):
             raise NotLowerable("takes complex numbers; work on `view_as_real` of them")

@@ -9,14 +9,14 @@ from torch.nn import functional
 from jaxperturb.ops.windows import Window, ceil_div
 from torch_bridge.conversion.lowering.builder import Builder, NotLowerable, Operand, Value
 from torch_bridge.conversion.lowering.indexing import take
-from torch_bridge.conversion.lowering.layout import reshape, transpose
+from torch_bridge.conversion.lowering.layout import reshape, reshape_operand, transpose
 from torch_bridge.conversion.lowering.matmul import matmul
 from torch_bridge.conversion.lowering.patches import Sizes, as_pair, fold, unfold
 from torch_bridge.conversion.lowering.reductions import max_along, reduce_over
 from torch_bridge.conversion.lowering.registry import lowers
 
 
-def _apply_window(
+def apply_window(
     b: Builder, op: str, x: Value, channels: int, window: Window, *weights: str, **settings: object
 ) -> Value:
     """Add a convolution or a pool whose result has `channels` channels.
@@ -65,12 +65,12 @@ def _conv2d(
         rows, columns = 2 * padding[0], 2 * padding[-1]
     sides = (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2)
     window = window._replace(padding=sides)
-    if isinstance(weight, Value) and groups == 1 and bias is None:
+    if isinstance(weight, Value) and not b.is_fixed(weight) and groups == 1 and bias is None:
         # Filters that depend on the image differ within a batch, which a convolution cannot do.
         y = matmul(b, reshape(b, weight, (weight.shape[0], -1)), unfold(b, x, window))
         return reshape(b, y, (*y.shape[:-1], *window.output_size(x.shape[-2:])))
     weights = _conv_weights(b, weight, bias)
-    return _apply_window(b, "conv", x, weight.shape[0], window, *weights, groups=groups)
+    return apply_window(b, "conv", x, weight.shape[0], window, *weights, groups=groups)
 
 
 @lowers("conv_transpose2d")
@@ -90,13 +90,13 @@ def _conv_transpose2d(
     extra_rows, extra_columns = as_pair(output_padding)
     sides = (top, top - extra_rows), (left, left - extra_columns)
     window = Window(as_pair(weight.shape[2:]), as_pair(stride), sides, as_pair(dilation))
-    if isinstance(weight, Value) and groups == 1 and bias is None:
+    if isinstance(weight, Value) and not b.is_fixed(weight) and groups == 1 and bias is None:
         filters = transpose(b, reshape(b, weight, (weight.shape[0], -1)))
         taps = matmul(b, filters, reshape(b, x, (*x.shape[:-2], -1)))
         return fold(b, taps, window, window.input_size(x.shape[-2:]))
     weights = _conv_weights(b, weight, bias)
     channels = weight.shape[1] * groups
-    return _apply_window(b, "conv_transpose", x, channels, window, *weights, groups=groups)
+    return apply_window(b, "conv_transpose", x, channels, window, *weights, groups=groups)
 
 
 @lowers("conv1d")
@@ -112,7 +112,7 @@ def _conv1d(
 ) -> Value:
     """Lower this as a 2D convolution of a map with one row."""
     row = reshape(b, x, (*x.shape[:-1], 1, x.shape[-1]))
-    weight = b.reshape_constant(weight, (*weight.shape[:2], 1, -1))
+    weight = reshape_operand(b, weight, (*weight.shape[:2], 1, -1))
     padding = padding if isinstance(padding, str) else (0, *padding)
     y = _conv2d(b, row, weight, bias, (1, *stride), padding, (1, *dilation), groups)
     return reshape(b, y, (*y.shape[:-2], -1))
@@ -146,7 +146,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Value:
     window = _pool_window(x, size, stride, padding, dilation, ceil_mode)
-    return _apply_window(b, "max_pool", x, x.shape[-3], window)
+    return apply_window(b, "max_pool", x, x.shape[-3], window)
 
 
 @lowers("avg_pool2d")
@@ -167,7 +167,7 @@ def _avg_pool(
         functional.avg_pool2d, ones, window.size, window.stride, as_pair(padding), ceil_mode
     )
     scale = pool(count_include_pad, divisor) / pool(count_include_pad, 1)
-    sums = _apply_window(b, "sum_pool", x, x.shape[-3], window)
+    sums = apply_window(b, "sum_pool", x, x.shape[-3], window)
     is_uniform = scale.unique().numel() == 1
     return b.elementwise("mul", sums, scale.max().item() if is_uniform else scale)
 

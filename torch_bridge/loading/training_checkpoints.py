@@ -1,29 +1,34 @@
-"""Reading and writing checkpoints in the format of the Gabor paper's training script."""
+"""Reading and writing checkpoints of a training, in the format of the Gabor paper's script."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from jaxperturb import Classifier, GaborNetwork, Recipe, Training
-from jaxperturb.gabor.network import Weights, find_network, is_network
+from jaxperturb import GaborNetwork, Recipe, Training
+from jaxperturb.gabor.network import find_network, is_network
 from jaxperturb.io.files import PathLike, replacing
+from jaxperturb.io.models import describe_network, read_network
+from jaxperturb.model.entries import Weights
+from jaxperturb.model.network import ConvertedNetwork, Network
 from jaxperturb.training.result import EpochLog
 from jaxperturb.types import Json
 from torch_bridge.loading.checkpoints import read_checkpoint
-from torch_bridge.loading.source import Request, Source
+from torch_bridge.loading.gabor_networks import network_source
+from torch_bridge.loading.source import NoModuleError, Request, Source
 from torch_bridge.loading.state_dicts import state_dict_of
-from torch_bridge.reference.networks import network as reference_network
+from torch_bridge.tensors import to_jax, to_tensor
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 # What we add to the authors' format is JSON text under this key, which their script never reads.
 _METADATA_KEY = "jaxperturb"
+# Further arrays are lists of (name, tensor) under this key, so no one takes them for a state dict.
+_ARRAYS_KEY = "jaxperturb_arrays"
 # The content of a file: a bare state dict, or one with the epoch, the optimiser's state and more.
 Checkpoint: TypeAlias = Mapping[str, Any]
 
@@ -40,10 +45,21 @@ def _to_tensors(state: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     return {key: torch.from_numpy(array) for key, array in state.items()}
 
 
+def _to_pairs(arrays: Weights) -> list[tuple[str, Tensor]]:
+    return [(name, to_tensor(array).cpu()) for name, array in arrays.items()]
+
+
+def _stored_arrays(checkpoint: Checkpoint, group: str) -> Weights | None:
+    pairs = checkpoint.get(_ARRAYS_KEY, {}).get(group)
+    return None if pairs is None else {name: to_jax(tensor) for name, tensor in pairs}
+
+
 def holds_network(content: object) -> TypeGuard[Checkpoint]:
-    """Return whether a file's content has the state dict of one of the paper's networks."""
+    """Return whether a file's content is our checkpoint, or has one of the paper's networks."""
     if not isinstance(content, Mapping):
         return False
+    if _METADATA_KEY in content:
+        return True
     state = content.get("state_dict", content)
     if not isinstance(state, Mapping):
         return False
@@ -63,16 +79,19 @@ def _read_metadata(checkpoint: Checkpoint, path: Path) -> dict[str, Json]:
 
 def _read_network(
     checkpoint: Checkpoint, path: Path, image_size: Sequence[int] = ()
-) -> tuple[GaborNetwork, dict[str, np.ndarray]]:
+) -> tuple[Network, dict[str, np.ndarray]]:
     """Return the network and its state dict. An `image_size` overrides the one in the file."""
-    state = _to_arrays(state_dict_of(checkpoint, path))
     metadata = _read_metadata(checkpoint, path)
+    if "converted" in metadata:
+        network = read_network(metadata["converted"], _stored_arrays(checkpoint, "constants") or {})
+        return network, {key: tensor.numpy() for key, tensor in checkpoint["state_dict"].items()}
+    state = _to_arrays(state_dict_of(checkpoint, path))
     image_size = image_size or metadata.get("size", ())
     return find_network(state, image_size, **metadata.get("network", {})), state
 
 
 def _read_momentum(
-    checkpoint: Checkpoint, path: Path, network: GaborNetwork, state: Mapping[str, np.ndarray]
+    checkpoint: Checkpoint, path: Path, network: Network, state: Mapping[str, np.ndarray]
 ) -> Weights:
     """Return the momentum of each parameter for which the file has one from PyTorch's SGD."""
     optimizer = checkpoint.get("optimizer")
@@ -81,7 +100,11 @@ def _read_momentum(
     parameters = network.entries("parameter")
     # PyTorch numbers the parameters in the order of the state dict.
     indices = [index for group in optimizer["param_groups"] for index in group["params"]]
-    keys = [key for key in state if key in parameters]
+    keys = [
+        key
+        for key in (state if isinstance(network, GaborNetwork) else parameters)
+        if key in parameters
+    ]
     if len(indices) != len(keys):
         raise ValueError(f"{path} has an optimiser for {len(indices)} of {len(keys)} parameters.")
     momentum = {}
@@ -95,9 +118,10 @@ def _read_momentum(
 def load_checkpoint(
     path: PathLike, *, trust_code: bool = False
 ) -> tuple[Training, dict[str, Json]]:
-    """Read the training state of one of the Gabor paper's networks, to resume or to use it.
+    """Read the state of a training, to resume it or to use its model.
 
-    The architecture and its Gabor layers are worked out from the keys of the state dict.
+    A converted network is in the file as a graph, so its module is not needed. For one of the Gabor
+    paper's networks, the architecture is worked out from the keys of the state dict.
 
     Args:
         path: A file from `save_checkpoint`, from `jaxperturb train` or from the authors' script.
@@ -118,22 +142,27 @@ def load_checkpoint(
     path = Path(path)
     checkpoint = read_checkpoint(path, trust_code=trust_code)
     if not holds_network(checkpoint):
-        raise ValueError(f"{path} holds none of the Gabor paper's networks.")
+        raise ValueError(
+            f"{path} is no checkpoint of a training, nor one of the Gabor paper's networks."
+        )
     metadata = _read_metadata(checkpoint, path)
     network, state = _read_network(checkpoint, path)
     weights = network.weights_from(state)
     zeros = {key: np.zeros_like(weights[key]) for key in network.entries("parameter")}
     momentum = {**zeros, **_read_momentum(checkpoint, path, network, state)}
+    optimizer_state = _stored_arrays(checkpoint, "optimizer")
     # In the authors' files, only the counters of the BatchNorm layers tell the number of steps.
     counters = [int(state[key]) for key in network.entries("counter") if key in state]
     training = Training(
         network,
         weights,
-        momentum,
+        momentum if optimizer_state is None else {},
         epochs=int(checkpoint.get("epoch", 0)),
         steps=metadata.get("steps", max(counters, default=0)),
         log=tuple(EpochLog(*row) for row in metadata.get("log", ())),
         best_accuracy=float(checkpoint.get("best_acc", 0)),
+        optimizer_state=optimizer_state,
+        robust_accuracies=tuple(metadata.get("robust_accuracies", ())),
     )
     return training, metadata.get("settings", {})
 
@@ -161,10 +190,11 @@ def _sgd_state_dict(run: Training, settings: Mapping[str, Json]) -> dict[str, ob
 def save_checkpoint(
     run: Training, path: PathLike, settings: Mapping[str, Json] | None = None
 ) -> None:
-    """Write a training state as a checkpoint that the Gabor paper's script can resume too.
+    """Write a training state as a checkpoint, which `load_checkpoint` and `load` open.
 
-    The file has the authors' keys, with a state for PyTorch's SGD. It is written whole or not at
-    all, so a crash leaves an older file of that name intact.
+    The file has the keys of the Gabor paper's script, which can resume its own networks from it.
+    Its "state_dict" is for the module's `load_state_dict`. It is written whole or not at all, so a
+    crash leaves an older file of that name intact.
 
     Args:
         run: The state after some epochs, as `jaxperturb.train` yields it.
@@ -182,66 +212,39 @@ def save_checkpoint(
     """
     network = run.network
     settings = dict(settings or {})
-    metadata = {
+    metadata: dict[str, Json] = {
         "format": CHECKPOINT_FORMAT,
-        "size": network.input_shape[:2],
-        "network": {"class_names": network.class_names, "dropout": network.dropout},
         "steps": run.steps,
         "log": run.log,
+        "robust_accuracies": run.robust_accuracies,
         "settings": settings,
     }
+    arrays = {} if run.optimizer_state is None else {"optimizer": _to_pairs(run.optimizer_state)}
+    if isinstance(network, GaborNetwork):
+        metadata["size"] = network.input_shape[:2]
+        metadata["network"] = {"class_names": network.class_names, "dropout": network.dropout}
+    elif isinstance(network, ConvertedNetwork):
+        metadata["converted"] = describe_network(network)
+        arrays["constants"] = _to_pairs(network.constants)
     checkpoint = {
         "epoch": run.epochs,
         "state_dict": _to_tensors(network.state_dict(run.weights, run.steps)),
         "acc": run.log[-1].valid_accuracy if run.log else 0.0,
         "best_acc": run.best_accuracy,
-        "optimizer": _sgd_state_dict(run, settings),
+        "optimizer": _sgd_state_dict(run, settings) if run.optimizer_state is None else None,
         _METADATA_KEY: json.dumps(metadata),
     }
+    if arrays:
+        checkpoint[_ARRAYS_KEY] = arrays
     with replacing(path) as temporary, temporary.open("wb") as file:
         torch.save(checkpoint, file)
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
 
 
-def to_module(network: GaborNetwork, weights: Weights) -> nn.Module:
-    """Build the PyTorch reference of a network with these weights. It takes pixels in [0, 1]."""
-    options = {}
-    if network.name == "wide-resnet":
-        options = {"depth": network.depth, "widening": network.widening, "dropout": network.dropout}
-    # Building a module draws initial weights, which must not advance the user's random state.
-    with torch.random.fork_rng(devices=[]):
-        module = reference_network(
-            network.name,
-            network.input_shape,
-            network.classes,
-            network.families,
-            network.orientations,
-            **options,
-        )
-    module.load_state_dict(_to_tensors(network.state_dict(dict(weights))))
-    return module
-
-
-@dataclass(frozen=True)
-class _GaborSource(Source):
-    """A Source whose module is one of the paper's networks."""
-
-    def classifier(self) -> Classifier:
-        """Build the Classifier from the weights. A trace would lose the Gabor layer's kernels."""
-        state = _to_arrays(self.module.state_dict())
-        network = find_network(
-            state, self.input_shape, mean=self.mean, std=self.std, class_names=self.class_names
-        )
-        model = network.classifier(network.weights_from(state))
-        return model.with_task(self.task, self.tolerance) if self.task else model
-
-
-def network_source(checkpoint: Checkpoint, request: Request) -> Source:
+def checkpoint_source(checkpoint: Checkpoint, request: Request) -> Source:
     """Return the network in a checkpoint as a Source."""
     network, state = _read_network(checkpoint, Path(request.name), request.shape)
-    # A Source's module takes normalised images, so the network's own normalisation is turned off.
-    module = to_module(replace(network, mean=0, std=1), network.weights_from(state))
-    return _GaborSource(
-        module, tuple(network.input_shape), network.mean, network.std, network.class_names
-    )
+    if isinstance(network, GaborNetwork):
+        return network_source(network, state)
+    raise NoModuleError(request.name, network.classifier(network.weights_from(state)))
