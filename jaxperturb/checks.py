@@ -1,6 +1,7 @@
 """Checks of what users pass in. They need concrete values, so they run on the host."""
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from math import inf, isfinite
 from numbers import Integral
 from typing import Any
@@ -15,6 +16,9 @@ from jaxperturb.types import Ids, Images, Key
 RANGE_TOLERANCE = 1e-5
 # An axis of at most this length is taken for channels, where the model does not say.
 _MOST_CHANNELS = 4
+# How a large batch's check is split among threads.
+_MAX_THREADS = 8
+_BYTES_PER_THREAD = 2**23
 _NAMES_IN_MESSAGE = 4
 
 
@@ -84,9 +88,18 @@ def check_image_shape(shape: Sequence[int], expected: Sequence[int] | None) -> N
         )
 
 
+def _largest(values: np.ndarray) -> np.uint32:
+    """Return the maximum. One core would keep a card waiting, so several share a large array."""
+    threads = min(_MAX_THREADS, values.nbytes // _BYTES_PER_THREAD, len(values))
+    if threads < 2:
+        return values.max()
+    with ThreadPoolExecutor(threads) as executor:
+        return np.max(list(executor.map(np.max, np.array_split(values, threads))))
+
+
 def _check_range(pixels: np.ndarray) -> None:
     # Read as integers, the floats from 0 to 1 come before all others. That takes one pass, not two.
-    if pixels.view(np.uint32).max() <= np.float32(1).view(np.uint32):
+    if _largest(pixels.view(np.uint32)) <= np.float32(1).view(np.uint32):
         return
     low, high = pixels.min(), pixels.max()
     if not (isfinite(low) and isfinite(high)):

@@ -13,7 +13,7 @@ from jaxperturb.attack.result import has_nan
 from jaxperturb.checks import as_floats
 from jaxperturb.engine.task import Task
 from jaxperturb.runtime.chunks import take_rows
-from jaxperturb.runtime.transfers import empty_on_host
+from jaxperturb.runtime.transfers import copy_rows, empty_on_host
 from jaxperturb.types import AnyArray, PyTree
 
 # The score of a point that a fresh forward pass has confirmed as a success.
@@ -119,13 +119,13 @@ class Best(NamedTuple):
     def merge(
         self, rows: np.ndarray, record: Record, logits: np.ndarray, is_confirmed: np.ndarray
     ) -> None:
-        """On the host, add one attempt on these rows in place. Each image is copied only once."""
+        """On the host, add one attempt on these rows in place."""
         before = take_rows(self._replace(adversarial=None), rows)
         after, is_better = before._compared(record, logits, is_confirmed, np)
         for whole, part in zip(self[1:], after[1:], strict=True):
             whole[rows] = part
-        for index in np.flatnonzero(is_better):
-            self.adversarial[rows[index]] = record.best[index]
+        points = record.best if is_better.all() else record.best[is_better]
+        copy_rows(self.adversarial, rows[is_better], np.asarray(points))
 
     def restore(self, tasks: Task, is_restored: np.ndarray) -> None:
         """Make the images themselves the best points of these rows."""

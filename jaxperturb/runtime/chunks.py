@@ -11,7 +11,7 @@ from jaxperturb.runtime.compilation import Jitted, Programs
 from jaxperturb.runtime.devices import Capacity
 from jaxperturb.runtime.memory import within_memory
 from jaxperturb.runtime.schedule import Schedule, plan
-from jaxperturb.runtime.transfers import downloaded, empty_on_host, uploaded
+from jaxperturb.runtime.transfers import copy_rows, downloaded, empty_on_host, uploaded
 from jaxperturb.types import AnyArray, Progress, PyTree
 
 Tree = TypeVar("Tree")
@@ -74,9 +74,9 @@ class Joined:
                 lambda part: empty_on_host((self.count, *part.shape[1:]), part.dtype), chunk
             )
         parts = jax.tree.leaves(chunk)
-        places = slice(self.filled, self.filled + len(parts[0])) if rows is None else rows
+        places = self.filled + np.arange(len(parts[0])) if rows is None else rows
         for whole, part in zip(jax.tree.leaves(self.arrays), parts, strict=True):
-            whole[places] = part
+            copy_rows(whole, places, part)
         self.filled += len(parts[0])
 
 

@@ -19,6 +19,7 @@ from jaxperturb.checks import EightBit, as_floats, levels_to_pixels
 from jaxperturb.ops.backend import default_device, is_gpu
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.runtime.devices import MEGABYTE, Capacity
+from jaxperturb.runtime.threads import map_in_order, usable_cores
 from jaxperturb.types import PyTree
 
 Tree = TypeVar("Tree")
@@ -28,6 +29,8 @@ _ALIGNMENT = 64
 # Of a large array whose last rows are not needed, only some of this many pieces are downloaded.
 _PIECES = 8
 _LARGE_BYTES = 4 * MEGABYTE
+# Copying a smaller row takes less time than passing the interpreter's lock between threads.
+_LARGE_ROW_BYTES = 2**16
 
 _decode = jax.jit(levels_to_pixels)
 
@@ -38,6 +41,23 @@ def empty_on_host(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def copy_rows(whole: np.ndarray, rows: np.ndarray, part: np.ndarray) -> None:
+    """Do `whole[rows] = part`, on several cores if that is large.
+
+    Most of the time goes into paging in fresh memory, and a card would wait for one core.
+    """
+    threads = min(usable_cores(), part.nbytes // _LARGE_BYTES)
+
+    def copy(places: np.ndarray) -> None:
+        for place in places:
+            whole[rows[place]] = part[place]
+
+    if threads > 1 and part[0].nbytes >= _LARGE_ROW_BYTES:
+        list(map_in_order(copy, np.array_split(np.arange(len(rows)), threads), threads))
+    else:
+        whole[rows] = part
 
 
 def as_jax(results: Tree) -> Tree:
@@ -90,14 +110,35 @@ def _piece(array: Array, start: int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(array, start, size)
 
 
+def _to_pinned(array: Array) -> Array:
+    """Start a copy into pinned memory, which XLA reuses. Fresh memory would first be paged in."""
+    return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
+
+
+def _as_numpy(array: Array) -> np.ndarray:
+    return np.asarray(array)
+
+
+def _joined(pieces: list[Array]) -> np.ndarray:
+    parts = [_as_numpy(piece) for piece in pieces]
+    if len(parts) == 1:
+        return parts[0]
+    size = len(parts[0])
+    whole = np.empty((len(parts) * size, *parts[0].shape[1:]), parts[0].dtype)
+    for number, part in enumerate(parts):
+        copy_rows(whole, np.arange(size) + number * size, part)
+    return whole
+
+
 def _start_copy(array: Array, count: int) -> list[Array]:
     """Start to copy the pieces of an array that hold its first `count` rows."""
     size, remainder = divmod(len(array), _PIECES)
     pieces = [array]
     if array.nbytes >= _LARGE_BYTES and not remainder and count <= len(array) - size:
         pieces = [_piece(array, number * size, size) for number in range(ceil_div(count, size))]
-    for piece in pieces:
-        piece.copy_to_host_async()
+    if array.nbytes >= _LARGE_BYTES:
+        return [_to_pinned(piece) for piece in pieces]
+    array.copy_to_host_async()
     return pieces
 
 
@@ -111,7 +152,7 @@ class Download:
 
     def wait(self) -> PyTree:
         """Return the rows as read-only NumPy arrays."""
-        leaves = [np.concatenate(p) if len(p) > 1 else np.asarray(p[0]) for p in self._pieces]
+        leaves = [_joined(pieces) for pieces in self._pieces]
         return jax.tree.unflatten(self._structure, [leaf[: self._count] for leaf in leaves])
 
 

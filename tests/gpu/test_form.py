@@ -10,6 +10,9 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb.ops.blocked_conv import blocked_conv
+from jaxperturb.ops.conv import conv
+from jaxperturb.ops.windows import Window
 from jaxperturb.training.epochs import Epochs
 from jaxperturb.training.step import take_step
 from tests.helpers import assert_converts, jax_pass, random_array, relative_error
@@ -79,3 +82,25 @@ def test_adversarial_training_has_plain_convolutions():
     # Nine convolutions, each forward and for both gradients, and in the attack as well.
     assert len(re.findall("stablehlo.convolution", text)) > 9 * 3 + 9 * 2
     assert "callback" not in text
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize(
+    ("channels", "window"),
+    [
+        (3, Window((7, 7), (2, 2), ((3, 3), (3, 3)))),
+        (1, Window((3, 3), (2, 2), ((0, 1), (0, 1)))),
+        (3, Window((4, 4), (4, 4))),
+        (4, Window((2, 5), (3, 1), ((1, 0), (2, 4)))),
+    ],
+)
+def test_a_first_layer_on_blocks_is_the_convolution(channels, window):
+    x, weight = random_array(2, 13, 18, channels), random_array(*window.size, channels, 5)
+    gradient = random_array(2, *window.output_size((13, 18)), 5)
+
+    def passes(function):
+        y, pull_back = jax.vjp(lambda x: function(x, weight, window=window), x)
+        return y, *pull_back(gradient)
+
+    for ours, expected in zip(passes(blocked_conv), passes(conv), strict=True):
+        assert relative_error(ours, expected) < 1e-5

@@ -11,7 +11,7 @@ from jaxperturb.types import PyTree
 # The prefix of such an operator's name.
 BFLOAT16 = "bfloat16_"
 # These multiply in bfloat16, and the hardware adds up in float32.
-PRODUCTS = ("conv", "conv_transpose", "linear", "einsum")
+PRODUCTS = ("conv", "blocked_conv", "conv_transpose", "linear", "einsum")
 # These round at most once, so float32 would give the same values.
 _EXACT = (
     *("relu", "gpu_relu", "gpu_hardtanh", "max_pool", "unrolled_max_pool", "add"),

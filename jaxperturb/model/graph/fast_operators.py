@@ -6,6 +6,7 @@ Most are a plain operator's name with a prefix:
 - "lean_": a CPU form with a custom VJP, which takes the same inputs as the plain operator.
 - "unrolled_": a pool that is unrolled over the window's taps.
 - "gpu_": an activation that joins the convolution before it.
+- "blocked_": a GPU's convolution on blocks of pixels.
 - "planar_": a CPU kernel on (C, H, W, N) arrays.
 """
 
@@ -23,6 +24,7 @@ from jaxperturb.model.graph.plain_operators import (
     scale_shift,
 )
 from jaxperturb.ops import training
+from jaxperturb.ops.blocked_conv import blocked_conv
 from jaxperturb.ops.cpu import activations, planar
 from jaxperturb.ops.cpu.batch_norm import batch_norm as cpu_batch_norm
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, frozen_conv
@@ -54,6 +56,12 @@ def _cpu_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Arra
     return activations.activation(partial(PLAIN[op], **settings), is_gate, x)
 
 
+def _blocked_conv(
+    x: Array, weight: Array, bias: Array | None = None, *, window: Window, groups: int
+) -> Array:
+    return add_bias(blocked_conv(x, weight, window=window), bias)
+
+
 def _trained_linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     rows = trained_matmul(x.reshape(-1, x.shape[-1]), weight)
     return add_bias(rows, bias).reshape(*x.shape[:-1], -1)
@@ -75,6 +83,7 @@ FROZEN: dict[str, Operator] = {
     "lean_gabor": partial(run_gabor, grouped_layer),
     "gpu_relu": partial(gate, 0, inf),
     "gpu_hardtanh": lambda x, *, low, high: gate(low, high, x),
+    "blocked_conv": _blocked_conv,
     "swap": planar.swap,
     "planar_conv": planar.conv,
     "planar_gabor": partial(run_gabor, planar_layer),

@@ -16,6 +16,7 @@ from jaxperturb.model.graph.planar import use_planar_kernels
 from jaxperturb.model.graph.rewrite import Rewrite
 from jaxperturb.model.graph.structure import Graph
 from jaxperturb.ops.backend import is_gpu
+from jaxperturb.ops.blocked_conv import MAX_CHANNELS
 from jaxperturb.ops.cpu.frozen_conv import plan_conv
 from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.cpu.kernel_choice import Workload
@@ -54,6 +55,7 @@ def freeze(
     _fold_batch_norms(rewrite)
     _pool_before_relu(rewrite)
     if is_gpu(device):
+        _use_blocks(rewrite)
         _use_custom_vjps(rewrite, "gpu", "max_pool")
     elif not bfloat16:
         use_planar_kernels(rewrite)
@@ -149,6 +151,16 @@ def _use_frozen_kernels(rewrite: Rewrite, workload: Workload) -> None:
         backward_name = rewrite.store(node, "backward", backward)
         inputs = (x, forward_name, backward_name, *bias_names)
         rewrite.nodes[node.name] = node._replace(op=op, inputs=inputs, settings=(("plan", plan),))
+
+
+def _use_blocks(rewrite: Rewrite) -> None:
+    """Run strided convolutions of an image's few channels on blocks of pixels."""
+    for node in rewrite.matching("conv"):
+        window = node.setting("window")
+        has_few_channels = rewrite.shapes[str(node.inputs[0])][2] <= MAX_CHANNELS
+        is_ordinary = node.setting("groups") == 1 and window.dilation == (1, 1)
+        if has_few_channels and is_ordinary and window.stride != (1, 1):
+            rewrite.nodes[node.name] = node._replace(op="blocked_conv")
 
 
 def _use_custom_vjps(rewrite: Rewrite, prefix: str, *pools: str) -> None:
