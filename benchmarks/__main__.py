@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         default=MODELS,
         help="names that torch_bridge.load takes; for train, such as vgg16-3-1-3",
     )
-    add("--size", nargs=2, type=int, metavar=("H", "W"), help="instead of each model's own")
+    add("--size", nargs="+", type=int, help="H W or H W C, instead of each model's own")
     add("--random-weights", action="store_true", help="download nothing")
     add("--images", help="a folder, or a data set such as mnist; by default crops of a sample")
     add("--data", type=Path, help="where that data set is")

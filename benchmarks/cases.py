@@ -37,4 +37,5 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "locate-patch": patches.locate,
     **{name: partial(patches.inpaint, name=name) for name in patches.NETWORKS},
     "train": training.train,
+    "train-pgd": partial(training.train, adversarial=True),
 }

@@ -46,7 +46,7 @@ def _trades() -> nn.Module:
     return nn.Sequential(parts | {"classifier": nn.Sequential(head)})
 
 
-def _convex() -> nn.Module:
+def small_cnn() -> nn.Module:
     """The certified MNIST network of Wong and Kolter (ICML 2018)."""
     features = nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()
     head = nn.Flatten(), nn.Linear(32 * 7 * 7, 100), nn.ReLU(), nn.Linear(100, 10)
@@ -55,7 +55,7 @@ def _convex() -> nn.Module:
 
 def mnist_network(name: str, weights: Path) -> nn.Module:
     """Load "trades" or "convex" from its state dict."""
-    module = _trades() if name == "trades" else _convex()
+    module = _trades() if name == "trades" else small_cnn()
     module.load_state_dict(torch.load(weights, "cpu", weights_only=True))
     return module.eval().requires_grad_(False)
 

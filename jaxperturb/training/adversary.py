@@ -13,7 +13,7 @@ from jaxperturb.attack.pgd import PGD
 from jaxperturb.engine.task import Task
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.ops.cpu.fusion import materialize
-from jaxperturb.ops.noise import normal, sample_keys
+from jaxperturb.ops.noise import normal
 from jaxperturb.training.losses import divergence
 
 # TRADES starts this near to the image, at which its divergence has no gradient.
@@ -57,27 +57,3 @@ def adversarial_examples(
         return jax.vmap(move)(x, tasks, materialize(jax.grad(gain)(x, number)), keys)
 
     return lax.fori_loop(0, steps, take_step, jax.vmap(start)(tasks, keys))
-
-
-def attack_in_chunks(
-    model: Classifier,
-    batch: tuple[Array, Array, Array],
-    key: Array,
-    eps: Array | float,
-    *,
-    chunk: int,
-    steps: int,
-    trades: bool,
-) -> Array:
-    """Attack a batch of pixels, labels and ids, in chunks that stay in a CPU's caches."""
-    pixels, labels, ids = batch
-    size = max(size for size in range(1, chunk + 1) if len(ids) % size == 0)
-
-    def attack(part: tuple[Array, Array, Array]) -> Array:
-        return adversarial_examples(model, *part, eps, steps=steps, trades=trades)
-
-    rows = pixels, labels, sample_keys(key, ids)
-    if size == len(ids):
-        return attack(rows)
-    chunks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), rows)
-    return lax.map(attack, chunks).reshape(pixels.shape)

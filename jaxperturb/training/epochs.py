@@ -66,7 +66,6 @@ def _structure_of(training: Training) -> Structure:
         mean=model.mean,
         std=model.std,
         task=model.head().task,
-        chunk=model.capacity(network.input_shape).batch,
     )
 
 

@@ -22,9 +22,10 @@ from jaxperturb.model.graph.structure import fold_weights
 from jaxperturb.model.heads import TaskName
 from jaxperturb.model.network import BatchNorm, Modes
 from jaxperturb.model.precision import Precision, multiplying_in
+from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.runtime.compilation import WHOLE, on_each_device
-from jaxperturb.training.adversary import attack_in_chunks
+from jaxperturb.training.adversary import adversarial_examples
 from jaxperturb.training.losses import cross_entropy, divergence
 from jaxperturb.training.optimizers import (
     Hyperparameters,
@@ -57,7 +58,6 @@ class Structure(NamedTuple):
         parameters: The names of the weights that are trained.
         sigmas: The names of its Gabor layers' σ.
         mean, std, task: As in `Classifier`.
-        chunk: The most images that the attack takes at once.
     """
 
     modes: Modes
@@ -66,7 +66,6 @@ class Structure(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     task: TaskName
-    chunk: int
 
     def classifier(self, graph: Graph, weights: Weights) -> Classifier:
         return Classifier(
@@ -137,12 +136,15 @@ def _adversarial_examples(
 
     def attack(shared: tuple[dict, Array, Array], batch: tuple[Array, Array, Array]) -> Array:
         weights, key, eps = shared
+        pixels, labels, ids = batch
         folded = fold_weights(network.modes.evaluating, weights)
         with jax.numpy_rank_promotion("allow"):  # these passes broadcast as NumPy does
-            model = network.classifier(*freeze(*folded, step.device, long_job=True))
-        steps, trades = step.adversarial_steps, step.trades is not None
-        return attack_in_chunks(
-            model, batch, key, eps, chunk=network.chunk, steps=steps, trades=trades
+            model = network.classifier(
+                *freeze(*folded, step.device, long_job=True, images=len(ids))
+            )
+        keys, trades = sample_keys(key, ids), step.trades is not None
+        return adversarial_examples(
+            model, pixels, labels, keys, eps, steps=step.adversarial_steps, trades=trades
         )
 
     warmed_up = jnp.minimum((state.steps + 1) / jnp.maximum(step.warmup_steps, 1), 1)

@@ -33,6 +33,7 @@ def freeze(
     single_image: bool = False,
     bfloat16: bool = False,
     layers: Collection[str] = (),
+    images: int = Workload._field_defaults["images"],
 ) -> tuple[Graph, dict[str, Array]]:
     """Derive the frozen form, which has the same logits and input gradients but fixed weights.
 
@@ -46,6 +47,7 @@ def freeze(
         single_image: Whether to choose the kernels for one image at a time.
         bfloat16: Whether activations are kept in bfloat16. That is on XLA's own convolutions.
         layers: The names of layers that must remain, even if that prevents an optimisation.
+        images: About how many images the form gets at a time, unless that is a `single_image`.
 
     Returns:
         The new graph, and its weights on `device`.
@@ -59,7 +61,7 @@ def freeze(
         _use_custom_vjps(rewrite, "gpu", "max_pool")
     elif not bfloat16:
         use_planar_kernels(rewrite)
-        workload = Workload(long_job, images=1) if single_image else Workload(long_job)
+        workload = Workload(long_job, 1 if single_image else images)
         _use_frozen_kernels(rewrite, workload)
         _use_custom_vjps(rewrite, "lean", "max_pool", "sum_pool")
     if bfloat16:

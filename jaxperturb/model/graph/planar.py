@@ -9,18 +9,26 @@ from jaxperturb.ops.windows import Window
 
 # A network with more activations for each image runs too few images at once to fill a register.
 _MAX_ACTIVATIONS = 2**16
+# A network with at most this many channels in every convolution never leaves the planar layout.
+_SLIM = 32
 _PLANAR_SUFFIX = ":planar"
 # These operators work in either layout.
 _ANY_LAYOUT = ("relu", "hardtanh", "tanh", "sigmoid", "silu", "gelu", "max_pool", "sum_pool")
 
 
-def _is_narrow(node: Node) -> bool:
-    """Return whether the node is a layer with few channels, for which there is a planar kernel."""
+def _has_planar_kernel(node: Node) -> bool:
     if node.op == "conv":
-        has_planar_kernel = node.setting("groups") == 1 and node.setting("window").is_dense
-    else:
-        has_planar_kernel = node.op == "gabor"
-    return has_planar_kernel and node.shape[2] <= NARROW
+        return node.setting("groups") == 1 and node.setting("window").dilation == (1, 1)
+    return node.op == "gabor"
+
+
+def _narrow_layers(rewrite: Rewrite) -> set[str]:
+    """Return the names of the layers with so few channels that they are faster as planar."""
+    layers = rewrite.matching("conv", "gabor")
+    if all(_has_planar_kernel(node) and node.shape[2] <= _SLIM for node in layers):
+        return {node.name for node in layers}
+    narrow = (node for node in layers if _has_planar_kernel(node) and node.shape[2] <= NARROW)
+    return {node.name for node in narrow if node.op == "gabor" or node.setting("window").is_dense}
 
 
 def use_planar_kernels(rewrite: Rewrite) -> None:
@@ -30,8 +38,8 @@ def use_planar_kernels(rewrite: Rewrite) -> None:
     reads the planar node before it directly, so most of the swaps are never read, and are pruned.
     """
     activations = sum(prod(shape) for shape in rewrite.shapes.values())
-    has_narrow_layer = any(_is_narrow(node) for node in rewrite.nodes.values())
-    if activations > _MAX_ACTIVATIONS or not has_narrow_layer:
+    narrow_layers = _narrow_layers(rewrite)
+    if activations > _MAX_ACTIVATIONS or not narrow_layers:
         return
 
     readers = rewrite.count_readers()
@@ -39,7 +47,7 @@ def use_planar_kernels(rewrite: Rewrite) -> None:
     nodes = []
     for node in rewrite.nodes.values():
         is_linear_on_vectors = node.op == "linear" and len(node.shape) == 1
-        if _is_narrow(node) or is_linear_on_vectors:
+        if node.name in narrow_layers or is_linear_on_vectors:
             op = f"planar_{node.op}"
         elif node.op in _ANY_LAYOUT and node.inputs[0] in planar_names:
             op = node.op

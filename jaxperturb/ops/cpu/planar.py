@@ -108,13 +108,16 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 
 def conv(x: Array, weight: Array, bias: Array | None = None, *, window: Window) -> Array:
-    """Convolve with (kh, kw, C, K) weights, without stride or dilation.
+    """Convolve with (kh, kw, C, K) weights, without dilation.
 
-    Only the window's rows are unfolded. One matrix product then gives a partial result for each
+    Without a stride, only the window's rows are unfolded. One matrix product then gives a partial result for each
     of the window's columns, and these are shifted and added up. That copies each value kh + kw
     times, where unfolding all taps would copy it kh·kw times.
     """
     height, width, in_channels, out_channels = weight.shape
+    if not window.is_dense:
+        taps = unfold_in_two_steps(window, x)
+        return add_bias(matmul(weight.reshape(-1, out_channels).T, taps), bias)
     output_size = window.output_size(x.shape[1:3])
     x = pad(x, window.padding)
     rows = unfold(Window((height, 1)), (x.shape[1], x.shape[2]), x)
