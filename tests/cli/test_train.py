@@ -2,17 +2,22 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
 import jaxperturb as jp
 import torch_bridge as tb
 from jaxperturb.runs import locks
+from jaxperturb.training.settings import NetworkSettings
+from tests.helpers import assert_close
+from torch_bridge.loading.for_training import load_for_training
 
 TRAIN = "train -d bars.npz -a lenet --kernels1 2 --orientations 3 --train-batch 16 --lr 0.02"
 
@@ -56,14 +61,17 @@ def test_it_writes_the_authors_files(cli, table):
     assert [row.split("\t")[0] for row in rows] == ["0.020000"] * 4 + ["0.002000", "0.000200"]
     assert rows[-1].endswith("\t100.000000\t") and "test accuracy 100.00%" in output
     assert "arch: lenet | kernels1: 2" in Path("run/params.txt").read_text()
-    assert Path("run/kernels_epoch_6.pdf").read_bytes().startswith(b"%PDF")
+    assert sorted(path.stem[-1] for path in Path("run").glob("kernels_*")) == list("012345")
+    assert Path("run/kernels_epoch_0.pdf").read_bytes().startswith(b"%PDF")
+    spectra = jp.singular_values(tb.load("run/model_best.pth.tar"))
+    np.testing.assert_equal(dict(np.load("run/singular_values.npz")), spectra)
     assert Image.open("run/training.png").width > 600
     assert [row["test_set_accs"] for row in table("run/attack_results.csv")][:2] == ["100.0"] * 2
     assert table("run/attack_results.csv")[2]["flip_rates"] == "100.0"
     others = {name for name in os.listdir("run") if not name.startswith((".locks", "kernels_"))}
     assert others == {
         *("checkpoint.pth.tar", "model_best.pth.tar", "log.txt", "params.txt", "training.png"),
-        *("attack_results.csv", "curves.png"),
+        *("attack_results.csv", "curves.png", "singular_values.npz"),
     }
 
     saved = torch.load("run/checkpoint.pth.tar")
@@ -80,6 +88,50 @@ def test_it_writes_the_authors_files(cli, table):
         "train", "--resume", "run/checkpoint.pth.tar", "--kernels1", "3", code=2
     )
     assert _contents("run")[1:] == before
+
+
+NET = """
+from torch import nn
+import torch_bridge as tb
+
+def build():
+    layers = tb.GaborLayer(1, 4, 3, 4, 0, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.1)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 1))
+"""
+
+
+def test_the_users_own_network_trains_resumes_and_goes_back(cli, table):
+    Path("net.py").write_text(NET)
+    options = "train -d bars.npz --model net.py:build --mean 0.2 --std 0.3 --optimizer AdamW"
+    options += " --train-batch 16 --trades 1 --adv-steps 2 --attack none"
+    output = cli(*options.split(), "--epochs", "4", "-c", "whole")
+    assert "under PGD 100.00%" in output and "test accuracy 100.00%" in output
+    assert Path("whole/kernels_epoch_3.pdf").exists()
+    cli(*options.split(), "--epochs", "2", "-c", "parts")
+    cli("train", "--resume", "parts/checkpoint.pth.tar", "--epochs", "4")
+    states = [torch.load(f"{name}/checkpoint.pth.tar")["state_dict"] for name in ("parts", "whole")]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    resume = "train", "--resume", "parts/checkpoint.pth.tar"
+    assert "has --model net.py:build" in cli(*resume, "--model", "resnet18", code=2)
+
+    best, (images, _) = "whole/model_best.pth.tar", _bars(4, 2)
+    with warnings.catch_warnings(action="error", category=UserWarning):  # about unused tensors
+        own = tb.load("net.py:build", weights=best, input_shape=(16, 16, 1), mean=0.2, std=0.3)
+    assert_close(tb.load(best)(images[..., None]), own(images[..., None]))
+    Path("net.py").unlink()
+    cli("explain", "bars.npz", "--model", best, "--method", "grad-cam", "--out", "maps")
+    assert len(table("maps/results.csv")) == 10
+
+
+def test_a_published_network_keeps_its_body_and_gets_a_head_for_the_data(monkeypatch):
+    published = timm.create_model("test_resnet")
+    body = published.conv1[0].weight.detach().clone()
+    monkeypatch.setattr(timm, "create_model", lambda *args, **options: published)
+    settings = NetworkSettings(model="test_resnet")
+    model, _ = load_for_training(settings, (16, 16, 3), ["a", "b", "c"], 3, 0, trust_code=False)
+    state = tb.state_dict(model)
+    assert model.class_names == ("a", "b", "c") and len(state["fc.weight"]) == 3
+    assert torch.equal(state["conv1.0.weight"], body)
 
 
 def test_a_file_of_the_users_own_is_not_replaced(cli):
@@ -176,6 +228,9 @@ def test_help_lists_the_defaults_without_importing_jax():
         ("--holdout 100", "Cannot hold out"),
         ("--limit 0", "--limit is a whole number"),
         ("--eps 8", "8/255?"),
+        ("--model net.py:Net", "cannot go with --model"),
+        ("--mean 0.5", "your own network"),
+        ("--optimizer adamm", "not 'adamm'"),
         ("-e", "needs the checkpoint"),
     ],
 )

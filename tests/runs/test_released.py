@@ -90,6 +90,10 @@ def test_a_checkpoint_gives_what_it_gave_and_trains_on(expected):
     images = np.load("data.npz")["x_train"][:6]
     assert_close(tb.load("train/model_best.pth.tar")(images), expected["train_logits"])
     first = Path("train/log.txt").read_text()
+    picture = Path("train/kernels_epoch_1.pdf").read_bytes()
     _cli("train --resume train/checkpoint.pth.tar --epochs 2 --attack none")
     assert Path("train/log.txt").read_text().startswith(first)
     assert tb.load_checkpoint("train/checkpoint.pth.tar")[0].epochs == 2
+    # The first epoch's picture is kept, under the number that it has now.
+    assert Path("train/kernels_epoch_0.pdf").read_bytes() == picture
+    assert Path("train/kernels_epoch_1.pdf").read_bytes() != picture

@@ -11,13 +11,16 @@ import optax
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Bernoulli, kl_divergence
 from torch.nn import functional
 from torchvision.ops import StochasticDepth
 
 import jaxperturb as jp
 import torch_bridge as tb
+from jaxperturb.model.heads import Multilabel
 from jaxperturb.training.adversary import adversarial_examples
 from jaxperturb.training.epochs import Epochs
+from jaxperturb.training.losses import divergence
 from jaxperturb.training.step import _adversarial_examples
 from tests.helpers import assert_close
 from tests.training.modules import SHAPE, Unusual, mobilenet, resnet, train_in_pytorch, vit
@@ -103,8 +106,12 @@ def test_other_heads_get_binary_cross_entropy(task):
     is_right = ((module(batch) > 0).numpy() == rows).all(1)
     assert training.log[-1].valid_accuracy == 100 * is_right.mean()
     assert training.model.head().task == task
-    (hardened,) = jp.train(model, data, data, jp.Recipe(1, 8, trades=6, adversarial_eps=0.9))
-    assert hardened.robust_accuracies[0] < hardened.log[0].valid_accuracy or not is_right.any()
+
+
+def test_the_divergence_of_separate_labels_is_the_mean_of_their_own():
+    clean, perturbed = torch.randn(2, 5, 3)
+    expected = kl_divergence(Bernoulli(logits=clean), Bernoulli(logits=perturbed)).mean(1)
+    assert_close(divergence(Multilabel(), clean.numpy(), perturbed.numpy()), expected)
 
 
 class _Attention(nn.Module):

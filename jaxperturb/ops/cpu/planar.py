@@ -110,9 +110,9 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 def conv(x: Array, weight: Array, bias: Array | None = None, *, window: Window) -> Array:
     """Convolve with (kh, kw, C, K) weights, without dilation.
 
-    Without a stride, only the window's rows are unfolded. One matrix product then gives a partial result for each
-    of the window's columns, and these are shifted and added up. That copies each value kh + kw
-    times, where unfolding all taps would copy it kh·kw times.
+    Without a stride, only the window's rows are unfolded. One matrix product then gives a partial
+    result for each of the window's columns, and these are shifted and added up. That copies each
+    value kh + kw times, where unfolding all taps would copy it kh·kw times.
     """
     height, width, in_channels, out_channels = weight.shape
     if not window.is_dense:
