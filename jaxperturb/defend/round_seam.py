@@ -16,7 +16,6 @@ from jaxperturb.ops.windows import total
 # centre may lie from the seed pixel.
 _DIAMETERS = 1 / 7, 1 / 2
 _MAX_OFFSET = 1 / 6
-_LEAST_DIAMETER = 6
 # Each of a circle's top, bottom, left and right is sampled at this many points at most: few to
 # find the best place for each diameter, and many to score those places.
 _COARSE_POINTS, _FINE_POINTS = 6, 32
@@ -28,7 +27,7 @@ def _outlines(side: int, most_points: int) -> tuple[np.ndarray, np.ndarray]:
 
     An index is a side, a row and a column, counted from the circle's centre.
     """
-    least, most = (max(_LEAST_DIAMETER, round(fraction * side)) for fraction in _DIAMETERS)
+    least, most = (round(fraction * side) for fraction in _DIAMETERS)
     diameters, outlines = np.arange(least, most + 1), []
     for diameter in diameters:
         # Along each quarter, the outline runs nearer to that side's direction than across it.

@@ -35,7 +35,9 @@ class Origin:
     def state_dict(self, weights: Weights) -> Arrays:
         """Return the state dict that has the model's present `weights`."""
         changed = [
-            name for name, old in self.derived.items() if not np.array_equal(weights[name], old)
+            name
+            for name, old in self.derived.items()
+            if weights[name] is not old and not np.array_equal(weights[name], old)
         ]
         if changed:
             raise ValueError(

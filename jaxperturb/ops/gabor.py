@@ -50,7 +50,7 @@ def narrow_start(families: int, size: Pair, stride: Pair) -> np.ndarray:
     """Return (4, families) first values of λ, ψ, σ and γ: slow waves in a narrow envelope.
 
     The envelope falls to a tenth one stride from the centre. Networks that start so are more robust
-    than most of those that start from the authors' N(0, 1); see docs/gabor.md.
+    than most of those that start from the authors' N(0, 1).
     """
     lambdas = _FASTEST_FIRST_WAVE * (np.arange(families) + 0.5) / families
     sigma = _FIRST_SIGMA_PER_STRIDE * (max(size) - 1) / 2 / max(stride)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,17 @@ def _output_count(source: Source) -> int:
 
 
 def _replace_head(source: Source, classes: int) -> None:
-    """Give the layers that have an output for each class new, random weights for `classes`."""
+    """Give the last layer an output for each of `classes`, with new random weights."""
     old_count = _output_count(source)
     if old_count == classes:
         return
-    for layer in source.module.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == old_count:
-            layer.weight = nn.Parameter(layer.weight.new_empty(classes, *layer.weight.shape[1:]))
-            if layer.bias is not None:
-                layer.bias = nn.Parameter(layer.bias.new_empty(classes))
-            layer.reset_parameters()
+    layers = [m for m in source.module.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    # A distilled transformer ends in two heads.
+    for layer in takewhile(lambda layer: len(layer.weight) == old_count, reversed(layers)):
+        layer.weight = nn.Parameter(layer.weight.new_empty(classes, *layer.weight.shape[1:]))
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(layer.bias.new_empty(classes))
+        layer.reset_parameters()
     if _output_count(source) != classes:
         raise ValueError(f"The model's last layer cannot be replaced by one of {classes} classes.")
 
@@ -59,22 +61,24 @@ def load_for_training(
         "std": settings.std,
     }
     options = {key: value for key, value in options.items() if value}
-    is_new = is_published(name)
+    is_from_a_zoo = is_published(name)
     has_own_weights = settings.weights or not settings.pretrained
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
             source = load_source(
                 name,
-                classes=classes if is_new and has_own_weights else None,
+                classes=classes if is_from_a_zoo and has_own_weights else None,
                 input_shape=input_shape,
                 pretrained=settings.pretrained,
                 trust_code=trust_code,
                 **options,
             )
         except NoModuleError as checkpoint:
+            if checkpoint.model.class_names not in (None, tuple(class_names or ())):
+                raise ValueError(f"{name} was trained on other classes than these.") from None
             return with_options(checkpoint.model, name, options), ()
-        if is_new:
+        if is_from_a_zoo:
             _replace_head(source, classes)
     outputs = _output_count(source)
     has_name_for_each = classes == max(outputs, 2)
