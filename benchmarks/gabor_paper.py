@@ -145,7 +145,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--epochs", type=int, default=6)
     add("--seeds", type=int, default=8)
     add("--images", type=int, default=1000, help="how many test images to attack")
-    add("--attack", choices=ATTACKS, default="apgd")
+    add("--attack", choices=ATTACKS, default="pgd")
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     is_file = options.data is not None and Path(options.data).is_file()

@@ -9,6 +9,7 @@ import typer
 
 from jaxperturb.cli.options import parse_numbers, parse_shape
 from jaxperturb.cli.terminal import as_options, console
+from jaxperturb.io.layout import BEST_CHECKPOINT, LAST_CHECKPOINT
 from jaxperturb.registry import DEFENDERS
 
 if TYPE_CHECKING:
@@ -150,7 +151,8 @@ class ModelOptions:
         for note in notes:
             console.print(as_options(note))
         is_unnormalised = model.mean == (0,) and model.std == (1,)
-        if is_unnormalised and self.mean is None and self.std is None:
+        is_trained_here = Path(self.model).name in (BEST_CHECKPOINT, LAST_CHECKPOINT)
+        if is_unnormalised and not is_trained_here and self.mean is None and self.std is None:
             console.print(
                 "The model gets pixels in [0, 1]. To normalise them, add --mean and --std."
             )
