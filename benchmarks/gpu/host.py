@@ -2,8 +2,8 @@
 
 Each call runs once for real, and what its compiled programs return is kept. It then runs again
 with programs that return that at once. What remains is the host's work, on all its threads.
-As with a card, each upload is copied once into a buffer that is used again and again, and each
-download once into fresh memory.
+Each upload is copied once into a buffer that is used again and again, and each download once into
+fresh memory.
 """
 
 import argparse

@@ -54,6 +54,7 @@ ROWS = (
     Row("Grad-CAM, 1,024 images", "2x plain", "grad-cam-batch", 1024, 1, is_compiled=False),
     Row("PGD, 256 images, early exit", "10x Foolbox", "pgd", 256, 40, is_compiled=False),
     Row("Training LeNet", "3x plain", "train", 12_800, 1, "lenet-2", is_compiled=False),
+    Row("Training with PGD-10", "3x plain", "train-pgd", 2560, 10, "madry", is_compiled=False),
 )
 
 

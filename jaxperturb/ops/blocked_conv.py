@@ -12,8 +12,8 @@ from jaxperturb.ops.windows import Window, ceil_div, pad
 
 # The most input channels for which blocks are used.
 MAX_CHANNELS = 4
-# A block is made wide enough to hold this many values.
-_LEAST_BLOCK_VALUES = 24
+# A block is made wide enough to hold this many values. On an H200, 24 and 96 are slower.
+_LEAST_BLOCK_VALUES = 48
 
 
 def _outputs_per_block(window: Window, channels: int) -> int:

@@ -115,12 +115,8 @@ def _to_pinned(array: Array) -> Array:
     return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
 
 
-def _as_numpy(array: Array) -> np.ndarray:
-    return np.asarray(array)
-
-
 def _joined(pieces: list[Array]) -> np.ndarray:
-    parts = [_as_numpy(piece) for piece in pieces]
+    parts = [np.asarray(piece) for piece in pieces]
     if len(parts) == 1:
         return parts[0]
     size = len(parts[0])

@@ -126,8 +126,8 @@ def test_one_output_becomes_two_classes(module, images, ending):
         (lambda z: z.view(-1, 2, 5), r"shape \(1, 2, 5\)"),
         (lambda z: torch.ones_like(z), "does not depend on the image"),
         (lambda z: z if z.sum() > 0 else -z, "control flow"),
-        (lambda z: z + torch.poisson(z.abs()), "random even in eval mode"),
-        (lambda z: z + torch.randint(3, (10,)), "random even in eval mode"),
+        (lambda z: z + torch.poisson(z.abs()), "is random, in a way"),
+        (lambda z: z + torch.randint(3, (10,)), "is random, in a way"),
         (lambda z: -z if torch.rand(()) < 0.2 else z, "branch on a draw|control flow"),
     ],
 )

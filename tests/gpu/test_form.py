@@ -79,8 +79,9 @@ def test_adversarial_training_has_plain_convolutions():
     step = Epochs(start, jp.Dataset(*batch), recipe).step_settings(0)
     traced = jax.jit(take_step).trace(step, start.state, *batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    # Nine convolutions, each forward and for both gradients, and in the attack as well.
-    assert len(re.findall("stablehlo.convolution", text)) > 9 * 3 + 9 * 2
+    # Nine convolutions, each forward and for both gradients, and in the attack as well. Only the
+    # attack needs the gradient of the pixels.
+    assert len(re.findall("stablehlo.convolution", text)) == 9 * 3 - 1 + 9 * 2
     assert "callback" not in text
 
 
