@@ -40,7 +40,7 @@ HEADER = (
     "Host asked",
 )
 # What ResNet-18's PixelMask step must stay within: MB outside products, and in bfloat16 in all.
-MOST_MB_OUTSIDE, MOST_MB_IN_BFLOAT16 = 35, 50
+MOST_MB_OUTSIDE, MOST_MB_IN_BFLOAT16 = 36, 50
 MOST_QUESTIONS = 1 / 8
 _KINDS = "product", "other", "scatter"
 

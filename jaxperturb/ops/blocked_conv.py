@@ -28,8 +28,8 @@ def _into_blocks(x: Array, height: int, width: int) -> Array:
     return blocks.swapaxes(2, 3).reshape(count, rows // height, columns // width, -1)
 
 
-def blocked_conv(x: Array, weight: Array, *, window: Window) -> Array:
-    """Compute `conv` for one group and no dilation."""
+def blocked_conv(x: Array, weight: Array, bias: Array | None = None, *, window: Window) -> Array:
+    """Compute `conv` for one group and no dilation, and add the `bias` if there is one."""
     rows, columns = window.output_size(x.shape[1:3])
     height, stride = window.stride
     outputs = _outputs_per_block(window, x.shape[3])
@@ -48,4 +48,6 @@ def blocked_conv(x: Array, weight: Array, *, window: Window) -> Array:
     right = (ceil_div(columns, outputs) + taps[1] - 1) * width - x.shape[2] - left
     blocks = _into_blocks(pad(x, [(top, bottom), (left, right)]), height, width)
     y = conv(blocks, kernel, window=Window(taps))
+    if bias is not None:  # before the reshape, so that cuDNN adds it
+        y += jnp.tile(bias, outputs)[None, None, None]
     return y.reshape(len(x), rows, -1, weight.shape[3])[:, :, :columns]

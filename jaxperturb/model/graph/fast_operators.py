@@ -56,12 +56,6 @@ def _cpu_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Arra
     return activations.activation(partial(PLAIN[op], **settings), is_gate, x)
 
 
-def _blocked_conv(
-    x: Array, weight: Array, bias: Array | None = None, *, window: Window, groups: int
-) -> Array:
-    return add_bias(blocked_conv(x, weight, window=window), bias)
-
-
 def _trained_linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     rows = trained_matmul(x.reshape(-1, x.shape[-1]), weight)
     return add_bias(rows, bias).reshape(*x.shape[:-1], -1)
@@ -83,7 +77,7 @@ FROZEN: dict[str, Operator] = {
     "lean_gabor": partial(run_gabor, grouped_layer),
     "gpu_relu": partial(gate, 0, inf),
     "gpu_hardtanh": lambda x, *, low, high: gate(low, high, x),
-    "blocked_conv": _blocked_conv,
+    "blocked_conv": lambda *arrays, window, groups: blocked_conv(*arrays, window=window),
     "swap": planar.swap,
     "planar_conv": planar.conv,
     "planar_gabor": partial(run_gabor, planar_layer),
