@@ -93,7 +93,7 @@ class Recipe:
         adversarial_eps: Their L∞ radius. The default is 8/255.
         adversarial_steps: PGD's number of steps. The default is 20.
         seed: Seeds the initial weights, the shuffling and all noise. The default is 111.
-        adversarial_warmup: The number of epochs over which the radius rises from 0, step by step.
+        adversarial_warmup: The radius rises from 0, step by step, over this many first epochs.
             A large radius can otherwise keep a network from learning at all. The default is 0.
         trades: Above 0, train with TRADES (Zhang et al., 2019): the cross-entropy of the clean
             images, plus this times the KL divergence that PGD can cause. The paper has 6. It turns
@@ -124,7 +124,7 @@ class Recipe:
     adversarial_eps: float = _setting(8 / 255, "The L∞ radius of those examples.")
     adversarial_steps: int = _setting(20, "PGD's steps for those examples.")
     seed: int = _setting(111, "Seeds the weights, the shuffling and all noise.")
-    adversarial_warmup: float = _setting(0.0, "The epochs over which that radius rises from 0.")
+    adversarial_warmup: float = _setting(0.0, "The first epochs, in which that radius rises.")
     trades: float = _setting(0.0, "Train with TRADES, with this weight on its KL term, such as 6.")
     optimizer: Optimizer = _setting("sgd", "An optimiser of optax, such as adam or adamw.")
 

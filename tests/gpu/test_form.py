@@ -1,6 +1,7 @@
 """The frozen form that a card gets."""
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,8 +11,7 @@ from torch import nn
 
 import jaxperturb as jp
 import torch_bridge as tb
-from jaxperturb.ops.blocked_conv import blocked_conv
-from jaxperturb.ops.conv import conv
+from jaxperturb.model.graph.operators import OPERATORS
 from jaxperturb.ops.windows import Window
 from jaxperturb.training.epochs import Epochs
 from jaxperturb.training.step import take_step
@@ -99,9 +99,10 @@ def test_a_first_layer_on_blocks_is_the_convolution(channels, window):
     x, weight = random_array(2, 13, 18, channels), random_array(*window.size, channels, 5)
     gradient = random_array(2, *window.output_size((13, 18)), 5)
 
-    def passes(function):
-        y, pull_back = jax.vjp(lambda x: function(x, weight, window=window), x)
+    def passes(op):
+        function = partial(OPERATORS[op], window=window, groups=1)
+        y, pull_back = jax.vjp(lambda x: function(x, weight, random_array(5)), x)
         return y, *pull_back(gradient)
 
-    for ours, expected in zip(passes(blocked_conv), passes(conv), strict=True):
+    for ours, expected in zip(passes("blocked_conv"), passes("conv"), strict=True):
         assert relative_error(ours, expected) < 1e-5
