@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -156,14 +156,20 @@ def test_short_jobs_do_not_pay_for_winograd():
 )
 def test_a_trained_convolution_has_both_of_torchs_gradients(window, channels, shape):
     x, weight = random_array(*shape, channels[0]), random_array(*window.size, *channels, seed=1)
-    check_passes(partial(trained_conv, window), x, weight, torch_conv(x, weight, window))
+    check_passes(partial(trained_conv, window, 1), x, weight, torch_conv(x, weight, window))
 
 
 @pytest.mark.optimised
 @settings(max_examples=settings().max_examples // 2)
-@given(size=pairs(1, 5), padding=st.tuples(pairs(0, 3), pairs(0, 3)), plane=pairs(5, 9))
-def test_a_planar_convolution_has_both_of_torchs_gradients(size, padding, plane):
-    window = Window(size, padding=padding)
+@given(
+    size=pairs(1, 5),
+    stride=pairs(1, 2),
+    padding=st.tuples(pairs(0, 3), pairs(0, 3)),
+    plane=pairs(5, 9),
+)
+@example(size=(3, 2), stride=(1, 1), padding=((1, 0), (2, 1)), plane=(6, 7))
+def test_a_planar_convolution_has_both_of_torchs_gradients(size, stride, padding, plane):
+    window = Window(size, stride, padding)
     x, weight = random_array(9, *plane, 2), random_array(*size, 2, 3, seed=1)
 
     def conv(x, weight):
