@@ -126,11 +126,11 @@ def load_converted(
         entry = folder / f"{entry_name}.safetensors"
     if entry and (cached := _read_entry(entry)):
         return cached
-    from torch_bridge.loading.load import load_source
+    import torch_bridge
     from torch_bridge.loading.source import NoModuleError
 
     try:
-        source = load_source(name, trust_code=trust_code, **keywords)
+        source = torch_bridge.load_source(name, trust_code=trust_code, **keywords)
         model, repository, notes = source.classifier(), source.repository, source.notes
     except NoModuleError as checkpoint:
         model, repository, notes = with_options(checkpoint.model, name, keywords), None, ()
