@@ -227,6 +227,14 @@ def test_the_state_dict_follows_the_models_weights_and_not_the_modules():
         tb.state_dict(jax.tree.map(lambda weight: 2 * weight, normalised))
 
 
+def test_a_layer_that_is_unfrozen_between_trainings_is_trained():
+    module = _mlp()
+    model = tb.convert(module, TINY)
+    for is_trained in (False, True):
+        module[1].requires_grad_(is_trained)
+        assert ("1.weight" in jp.Training.start(model).momentum) == is_trained
+
+
 class _InTraining(nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -1,7 +1,6 @@
 """What a converted model remembers of its module, to be trained and to give its weights back."""
 
 from collections.abc import Mapping
-from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -53,14 +52,12 @@ def module_origin(
                 arrays[key] = (copy.float() if copy.is_floating_point() else copy).numpy().copy()
         return arrays
 
-    trace = cache(trace_for_training)
-
     def network(model: Classifier) -> Network:
         state = _state_tensors(module)
         if _shapes(state) != shapes:
             raise ConversionError("The module's layers have changed since. Convert it again.")
         task = model.head().task
-        traced = trace(scores, tuple(model.input_shape or ()), task)
+        traced = trace_for_training(scores, tuple(model.input_shape or ()), task)
         return ConvertedNetwork(
             type(scores.module).__name__,
             traced.modes,
