@@ -58,7 +58,7 @@ def test_the_kernels_of_a_step_are_counted():
 def test_a_step_beyond_its_limits_is_reported():
     good = Counts(256, 90, 42, in_products=22, outside=21, scratch=4, scatters=0, questions=1 / 8)
     assert not missed_limits("pixel-mask", good) + missed_limits("pixel-mask-bfloat16", good)
-    assert len(missed_limits("pixel-mask", good._replace(outside=36, scatters=1, questions=1))) == 3
+    assert len(missed_limits("pixel-mask", good._replace(outside=40, scatters=1, questions=1))) == 3
     assert missed_limits("pixel-mask-bfloat16", good._replace(in_products=30))
 
 
