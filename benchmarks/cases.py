@@ -7,6 +7,7 @@ import jaxperturb as jp
 from benchmarks import attacks, attributions, masks, patches, training
 from benchmarks.case import Case
 from benchmarks.extremal import extremal
+from benchmarks.forward import forward
 from benchmarks.grad_cam import PEERS, grad_cam
 from benchmarks.gradient import gradient
 from benchmarks.workload import Workload
@@ -24,6 +25,7 @@ CASES: dict[str, Callable[[Workload], Case]] = {
     "extremal": partial(extremal, count=1, areas=[0.1], steps=100),
     "extremal-areas": partial(extremal, count=1, areas=[0.025, 0.05, 0.1, 0.2], steps=50),
     "extremal-batch": partial(extremal, count=8, areas=[0.1], steps=25),
+    "forward": partial(forward, count=32),
     "gradient": partial(gradient, count=8, steps=3),
     "grad-cam": partial(grad_cam, count=1),
     "grad-cam-batch": partial(grad_cam, count=16),

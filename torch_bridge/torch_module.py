@@ -11,7 +11,7 @@ from jax import Array
 from torch import Tensor, nn
 
 from jaxperturb import Classifier
-from jaxperturb.model.classifier import LONG_JOB
+from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.inputs import check_model
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.runtime.chunks import map_chunks, take_chunk

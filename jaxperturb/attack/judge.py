@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from jaxperturb.checks import is_traced
 from jaxperturb.engine.task import Task, make_tasks
-from jaxperturb.model.classifier import Classifier, predict_chunk
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
+from jaxperturb.model.prediction import predict_chunk
 from jaxperturb.ops.backend import full_float32
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.runtime.chunks import map_chunks, take_rows

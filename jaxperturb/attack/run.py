@@ -30,8 +30,9 @@ from jaxperturb.engine.result import origin
 from jaxperturb.engine.search_programs import Limits
 from jaxperturb.engine.settings import MAX_SAMPLES
 from jaxperturb.engine.task import Task
-from jaxperturb.model.classifier import Classifier, predict_chunk
+from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.inputs import check_model, compact_pixels_for
+from jaxperturb.model.prediction import predict_chunk
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.types import Ids, Images, Key, Labels, Progress, PyTree
 

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
@@ -25,6 +26,26 @@ def cache_folder(name: str) -> Path | None:
     except OSError:
         return None
     return folder if os.access(folder, os.W_OK) else None
+
+
+def source_files(package: str) -> list[tuple[str, int, int]]:
+    """List the path, size and time of a package's files. Its version would miss local edits."""
+    spec = find_spec(package)
+    if spec is None or spec.submodule_search_locations is None:
+        return []
+    roots = spec.submodule_search_locations
+    files = sorted(str(file) for root in roots for file in Path(root).rglob("*.py"))
+    stats = {file: os.stat(file) for file in files}
+    return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
+
+
+def make_room(folder: Path, pattern: str, max_bytes: float) -> None:
+    """Delete the least recently used of these files, until the rest are within the size limit."""
+    total = 0
+    for entry in sorted(folder.glob(pattern), key=os.path.getmtime, reverse=True):
+        total += entry.stat().st_size
+        if total > max_bytes:
+            entry.unlink()
 
 
 def _drop_incomplete_entries(folder: Path) -> None:

@@ -10,6 +10,7 @@ from jaxperturb.cli.cluster import Cluster
 from jaxperturb.cli.data_options import DataOptions, parse_pixel_range
 from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.model_options import ModelOptions
+from jaxperturb.cli.program_store import store_programs
 from jaxperturb.cli.run_options import RunOptions
 from jaxperturb.cli.terminal import SOME_FAILED, ProgressBar, as_options, console
 from jaxperturb.io.inputs import Input
@@ -83,6 +84,7 @@ class CommandSetup:
             console.print(
                 f"Passing over {len(skipped)} file(s) that are not images: {some(skipped)}"
             )
+        store_programs()
         self.model = source.load().with_fit(run.fit.value if run.fit else None, pixel_range)
         selection = data.selection(seed, needs_labels=needs_labels)
         self.inputs = images.inputs(self.model, selection, wordnet_ids)

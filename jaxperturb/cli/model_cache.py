@@ -11,12 +11,11 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from jaxperturb.cli.cache import cache_folder
+from jaxperturb.cli.cache import cache_folder, make_room, source_files
 from jaxperturb.cli.model_options import LoadKeywords
 from jaxperturb.io.files import PathLike, write_json
 from jaxperturb.io.models import load_model, save_model, with_options
@@ -26,17 +25,6 @@ from jaxperturb.runs.fingerprints import file_checksum, fingerprint
 MAX_MODEL_BYTES = 8 * 2**30
 # Any other name with a colon is the user's own code, as in package.module:function.
 _ZOO_PREFIXES = ("torchvision:", "timm:", "hf-hub:", "hf_hub:")
-
-
-def _source_files(package: str) -> list[tuple[str, int, int]]:
-    """List the path, size and time of a package's files. Its version would miss local edits."""
-    spec = find_spec(package)
-    if spec is None or spec.submodule_search_locations is None:
-        return []
-    roots = spec.submodule_search_locations
-    files = sorted(str(file) for root in roots for file in Path(root).rglob("*.py"))
-    stats = {file: os.stat(file) for file in files}
-    return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
 
 
 def _file_digest(path: PathLike | None) -> str | None:
@@ -60,7 +48,7 @@ def _entry_name(name: str, keywords: LoadKeywords) -> str | None:
     if "/" in name and not is_file:  # a Hugging Face OWNER/NAME
         packages.append("transformers")
     contents = _file_digest(name), _file_digest(keywords.get("weights"))
-    return fingerprint(name, keywords, *contents, version("torch"), *map(_source_files, packages))
+    return fingerprint(name, keywords, *contents, version("torch"), *map(source_files, packages))
 
 
 def _downloaded_commit(repository: str | None) -> str | None:
@@ -76,15 +64,6 @@ def _downloaded_commit(repository: str | None) -> str | None:
     return None
 
 
-def _make_room(folder: Path) -> None:
-    """Delete the least recently used models, until the rest are within the size limit."""
-    total = 0
-    for entry in sorted(folder.glob("*.safetensors"), key=os.path.getmtime, reverse=True):
-        total += entry.stat().st_size
-        if total > MAX_MODEL_BYTES:
-            entry.unlink()
-
-
 def _read_entry(entry: Path) -> tuple[Classifier, Sequence[str]] | None:
     """Return a cached model and its notes, or None if it is missing, damaged or out of date."""
     with suppress(OSError, ValueError, LookupError):
@@ -92,7 +71,7 @@ def _read_entry(entry: Path) -> tuple[Classifier, Sequence[str]] | None:
         commit = _downloaded_commit(metadata["repository"])
         is_current = commit in (metadata["commit"], None)
         if is_current and file_checksum(entry) == metadata["checksum"]:
-            os.utime(entry)  # marks it as used, for `_make_room`
+            os.utime(entry)  # marks it as used, for `make_room`
             return load_model(entry), metadata["notes"]
     return None
 
@@ -110,7 +89,7 @@ def _write_entry(
             "notes": notes,
         }
         write_json(entry.with_suffix(".json"), metadata)
-        _make_room(entry.parent)
+        make_room(entry.parent, "*.safetensors", MAX_MODEL_BYTES)
 
 
 def load_converted(

@@ -11,6 +11,7 @@ from jax import Array
 from jaxperturb.checks import check_ids, check_key, to_numpy
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.heads import Head
+from jaxperturb.model.prediction import predict
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.pytrees import pytree, static
 from jaxperturb.types import Ids, Key, Labels, PyTree
@@ -83,7 +84,7 @@ def make_tasks(
     `targets` default to what the model predicts. They are indices of outputs, unless `are_labels`.
     """
     head = model.head(pixels.shape[1:])
-    logits = head.check_logits(model(pixels, key=key, ids=ids))
+    logits = head.check_logits(predict(model, pixels, key, ids, large_chunks=False))
     if targets is None:
         targets = head.predict(logits) if are_labels else head.top(logits)
     elif are_labels:

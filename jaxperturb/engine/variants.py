@@ -18,6 +18,7 @@ from jaxperturb.engine.task import Task, make_tasks
 from jaxperturb.model.classifier import Classifier
 from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.model.inputs import compact_pixels_for
+from jaxperturb.model.prediction import without_gradients
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.pytrees import pytree
@@ -144,7 +145,11 @@ class VariantMethod:
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1, MAX_SAMPLES)
         tasks = make_tasks(model, pixels, targets, key, ids, data)
-        shared = model.frozen(long_job=count * variants >= LONG_JOB), strongly_typed(self)
+        form = model.frozen(long_job=count * variants >= LONG_JOB)
+        estimate = model.capacity(pixels.shape[1:])
+        if not self.needs_gradient:
+            estimate = without_gradients(estimate, form)
+        shared = form, strongly_typed(self)
         results = Joined(count)
 
         def remaining_chunks(capacity: Capacity) -> Iterator[PyTree]:
@@ -153,7 +158,7 @@ class VariantMethod:
                 finished = _run_wave(programs, schedule, shared, key, chunks)
                 yield from downloaded(finished, rows, capacity)
 
-        for chunk in within_memory(model.capacity(pixels.shape[1:]), remaining_chunks, chunk_size):
+        for chunk in within_memory(estimate, remaining_chunks, chunk_size):
             results.add(chunk)
             if progress:
                 progress(results.filled, count)

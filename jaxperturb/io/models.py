@@ -53,7 +53,7 @@ def save_model(model: Classifier, path: PathLike) -> None:
         raise ValueError("Save the model itself, not its frozen form, which is tied to a device.")
     description = {
         "format": MODEL_FORMAT,
-        "graph": asdict(graph),
+        "graph": {name: part for name, part in asdict(graph).items() if name != "stages"},
         "mean": model.mean,
         "std": model.std,
         "class_names": model.class_names,

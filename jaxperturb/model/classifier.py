@@ -26,7 +26,7 @@ from jaxperturb.checks import (
 from jaxperturb.model.classes import check_classes
 from jaxperturb.model.defender import Defended, Defender, defended_outputs
 from jaxperturb.model.footprint import footprint_of
-from jaxperturb.model.frozen import LONG_JOB, FrozenForms, Workload
+from jaxperturb.model.frozen import FrozenForms, Workload
 from jaxperturb.model.functions import (
     function_dataflow,
     function_layers,
@@ -40,10 +40,8 @@ from jaxperturb.model.inputs import compact_pixels_for, refuse_torch_module
 from jaxperturb.model.layers import find_layer, from_stored, to_stored
 from jaxperturb.model.origin import Origin
 from jaxperturb.model.precision import PRECISIONS, Precision, resolve_precision
+from jaxperturb.model.prediction import predict
 from jaxperturb.model.preprocessing import Fit, Preprocessing
-from jaxperturb.ops.backend import full_float32
-from jaxperturb.ops.noise import sample_keys
-from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.compilation import programs_for
 from jaxperturb.runtime.devices import Capacity, capacity, device_of
 from jaxperturb.runtime.transfers import as_jax
@@ -555,10 +553,7 @@ class Classifier:
         if is_traced(self, images, key):
             return self.apply(as_pixels(images), key)
         pixels = compact_pixels_for(self, images)
-        shared = self.frozen(long_job=len(pixels) >= LONG_JOB), key
-        rows = pixels, check_ids(ids, len(pixels))
-        logits = map_chunks(predict_chunk, shared, rows, self.capacity(pixels.shape[1:]))
-        return as_jax(logits)
+        return as_jax(predict(self, pixels, key, check_ids(ids, len(pixels)), large_chunks=True))
 
     def frozen(
         self,
@@ -625,11 +620,3 @@ class Classifier:
         if self.defender is not None:
             return self.defender.capacity(self.weights.model, image_shape, copies)
         return capacity(device_of(self.weights), footprint_of(self, image_shape, copies))
-
-
-@jax.jit
-def predict_chunk(shared: tuple[Classifier, Array], chunk: tuple[Array, Array]) -> Array:
-    """The logits of a chunk of images and their ids, for `map_chunks`."""
-    (model, key), (images, ids) = shared, chunk
-    with full_float32():
-        return model.apply(images, sample_keys(key, ids))

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain, islice
 from math import inf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import jax
@@ -90,6 +90,25 @@ def lower_for(
         return _latest.jitted(function, static).lower(*args)
 
 
+class Call(NamedTuple):
+    """What a program is compiled from. `options` are the compiler's."""
+
+    function: Jitted
+    args: tuple[PyTree, ...]
+    static: dict[str, Hashable]
+    device: jax.Device
+    options: dict[str, int | str] | None
+
+    def compile(self) -> jax.stages.Compiled:
+        lowered = lower_for(self.device, self.function, *self.args, **self.static)
+        # XLA takes numbers as options too, which JAX's annotation leaves out.
+        return lowered.compile(self.options)  # type: ignore[arg-type]
+
+
+# What compiles a call. The command line puts its folder of programs here.
+compiler: Callable[[Call], jax.stages.Compiled] = Call.compile
+
+
 def compile_for(
     function: Jitted,
     *args: PyTree,
@@ -104,9 +123,7 @@ def compile_for(
     """
     device = capacity.device if capacity else device_of(args)
     limit = capacity.program_bytes if capacity else inf
-    lowered = lower_for(device, function, *args, **static)
-    # XLA takes numbers as options too, which JAX's annotation leaves out.
-    compiled = lowered.compile(compiler_options(device, quick=quick))  # type: ignore[arg-type]
+    compiled = compiler(Call(function, args, static, device, compiler_options(device, quick=quick)))
     program, needed = _latest.with_memory_use(compiled)
     check_memory("One step with these settings", needed, device, limit)
     return program
@@ -196,7 +213,9 @@ class Programs:
             return self.in_turn(function, shared, parts, **static)
         rest = iter(parts)
         first = list(islice(rest, 2))
-        program = partial(self.find(function, *shared, *first[0], **static), *shared)
+        # JAX would compile once for NumPy's arrays, and again for those on a device.
+        example = jax.device_put(first[0], self.capacity.device)
+        program = partial(self.find(function, *shared, *example, **static), *shared)
 
         def call(part: tuple) -> PyTree:
             return jax.block_until_ready(program(*part))

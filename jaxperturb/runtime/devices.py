@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 
 from jaxperturb.ops.backend import default_device, is_gpu
+from jaxperturb.ops.cpu.features import has_avx512
 from jaxperturb.runtime.limits import memory_limit
 from jaxperturb.runtime.threads import usable_cores
 from jaxperturb.types import PyTree
@@ -22,6 +23,8 @@ _MAX_GPU_CHUNK = 4096
 # The activations of a chunk on a CPU stay between these sizes, unless the weights are larger.
 _MIN_CPU_CHUNK_BYTES = 8 * MEGABYTE
 _MAX_CPU_CHUNK_BYTES = 384 * MEGABYTE
+# With this many bytes of activations for each byte of weights, reading the weights costs little.
+_ACTIVATIONS_PER_WEIGHT = 10
 # What a method holds beside them is paged in anew for every call too.
 _MAX_CPU_HELD_BYTES = 512 * MEGABYTE
 _MAX_GPU_CHUNK_BYTES = 12 * GIGABYTE
@@ -115,6 +118,8 @@ def compiler_options(device: jax.Device, *, quick: bool) -> dict[str, int | str]
     if device.platform != "cpu":
         return None
     options: dict[str, int | str] = {"xla_backend_optimization_level": 0} if quick else {}
+    if has_avx512():
+        options["xla_cpu_prefer_vector_width"] = 512  # by default it uses half of each register
     if jax.__version_info__ < (0, 11):
         # This pass drops the optimisation barriers that the kernels rely on, before fusion.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"
@@ -163,10 +168,11 @@ def power_of_two_within(value: float, limit: int) -> int:
 
 def _cpu_capacity(devices: tuple[jax.Device, ...], footprint: Footprint, memory: float) -> Capacity:
     """Give each core, or each of several `devices`, a lane of small chunks."""
-    # Four images share the cost of reading the weights; more only fall out of the caches.
+    # Up to four images share the cost of reading the weights; more only fall out of the caches.
     # Scratch memory is paged in anew for every call, so large activations get fewer.
     max_bytes = max(_MAX_CPU_CHUNK_BYTES, 2 * footprint.weights)
-    chunk_bytes = min(max(4 * footprint.activations, _MIN_CPU_CHUNK_BYTES), max_bytes)
+    sharing = min(4 * footprint.activations, _ACTIVATIONS_PER_WEIGHT * footprint.weights)
+    chunk_bytes = min(max(sharing, _MIN_CPU_CHUNK_BYTES), max_bytes)
     chunk = power_of_two_within(chunk_bytes / footprint.activations, _MAX_CPU_CHUNK)
     chunk = power_of_two_within(_MAX_CPU_HELD_BYTES / max(footprint.held, 1), chunk)
     # All lanes share the memory, and half of it is left for the frozen forms and the images.

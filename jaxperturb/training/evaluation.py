@@ -19,7 +19,8 @@ from jaxperturb.io.datasets import Dataset
 from jaxperturb.io.files import replacing
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import CURVE_PLOT, CURVE_TABLE
-from jaxperturb.model.classifier import LONG_JOB, Classifier
+from jaxperturb.model.classifier import Classifier
+from jaxperturb.model.frozen import LONG_JOB
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.ops.windows import ceil_div
 from jaxperturb.runs.batches import Failure

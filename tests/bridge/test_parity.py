@@ -86,7 +86,7 @@ def test_a_fault_in_only_a_gradient_is_located(network, restored_tables, op, lay
 @pytest.mark.cpu
 def test_a_fault_in_only_the_frozen_form_is_located(network, restored_tables, monkeypatch):
     monkeypatch.setattr(
-        kernels.Depthwise, "prepare", lambda self, w: w[::-1].reshape(-1, 1, 1, 1, 8)
+        kernels.Direct, "prepare", lambda self, w: w[::-1].reshape(-1, 1, 1, 1, 1, 8, 1)
     )
     parity = tb.compare(network, tb.convert(network, SHAPE))
     assert parity["logits"].ok

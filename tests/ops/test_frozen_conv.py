@@ -69,7 +69,7 @@ def square(size, stride=1, padding=0):
         (square(5, 1, 2), (48, 64), (9, 11), 1, "Winograd _Flipped"),
         (square(3, 1, 3), (48, 64), (5, 6), 1, "Winograd _Flipped"),
         (square(7, 2, 3), (3, 64), (31, 30), 1, "Kernel _Blocks"),
-        (square(11, 4, 2), (3, 24), (35, 38), 1, "Kernel _Blocks"),
+        (square(11, 4, 2), (3, 24), (35, 38), 1, "Rows _Blocks"),
         (square(3, 2, 1), (3, 16), (15, 18), 1, "Widened _Blocks"),
         (square(5, 1, 1), (1, 6), (28, 28), 1, "Widened _Flipped"),
         (square(3, 2, 1), (32, 48), (14, 15), 1, "Kernel _Scattered"),
@@ -80,8 +80,11 @@ def square(size, stride=1, padding=0):
         (square(3, 1, 1), (12, 24), (17, 19), 3, "Winograd _Flipped"),
         (square(3, 1, 1), (512, 512), (7, 6), 2, "Winograd _Flipped"),
         (square(3, 2, 1), (12, 18), (7, 8), 3, "Product _Scattered"),
-        (square(5, 1, 2), (24, 24), (7, 9), 24, "Depthwise _Flipped"),
-        (square(3, 2, 1), (24, 24), (8, 9), 24, "Depthwise _ScatteredDepthwise"),
+        (square(5, 1, 2), (24, 24), (7, 9), 24, "Direct _Flipped"),
+        (square(3, 2, 1), (24, 24), (8, 9), 24, "Direct _ScatteredDirect"),
+        (square(3, 1, 1), (24, 24), (7, 9), 3, "Direct _Flipped"),
+        (square(3, 2, 1), (12, 12), (8, 9), 3, "Direct _ScatteredDirect"),
+        (square(3, 2, 1), (3, 32), (15, 18), 1, "Rows _Blocks"),
     ],
 )
 def test_every_kernel_matches_torch(window, channels, size, groups, kernels):
@@ -110,7 +113,7 @@ def test_a_wide_stem_gradient_is_widened_only_without_avx512(avx512, kernel, mon
         (square(3, 1, 1), (64, 32), 16, 2),
         (square(3, 2, 1), (48, 96), 6, 1),
         (square(1), (96, 60), 12, 3),
-        (square(3, 1, 1), (104, 104), 13, 13),
+        (square(3, 1, 1), (208, 208), 13, 13),
     ],
 )
 def test_narrow_groups_are_joined_on_large_maps(window, channels, groups, joined):

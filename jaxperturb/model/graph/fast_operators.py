@@ -28,6 +28,7 @@ from jaxperturb.ops.blocked_conv import blocked_conv
 from jaxperturb.ops.cpu import activations, planar
 from jaxperturb.ops.cpu.batch_norm import batch_norm as cpu_batch_norm
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, frozen_conv
+from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.cpu.gabor import grouped_layer, planar_layer
 from jaxperturb.ops.cpu.trained_conv import trained_conv, trained_matmul
 from jaxperturb.ops.gates import gate
@@ -35,9 +36,9 @@ from jaxperturb.ops.unrolled_pool import unrolled_max_pool, unrolled_sum_pool
 from jaxperturb.ops.windows import Window
 from jaxperturb.types import PyTree
 
-# Activations whose slope is 0 or 1, and those with other slopes.
+# Activations whose slope is 0 or 1, and those that multiply by a symmetric step.
 _GATES = ("relu", "hardtanh")
-_OTHER_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "mish", "hardswish")
+_SOFT_GATES = ("gelu", "gelu_tanh", "hardswish")
 
 
 def _frozen_conv(
@@ -52,8 +53,8 @@ def _frozen_linear(x: Array, *weights: Array, plan: ConvPlan) -> Array:
     return _frozen_conv(row, *weights, plan=plan).reshape(*x.shape[:-1], -1)
 
 
-def _cpu_activation(op: str, is_gate: bool, x: Array, **settings: float) -> Array:
-    return activations.activation(partial(PLAIN[op], **settings), is_gate, x)
+def _cpu_gate(op: str, x: Array, **settings: float) -> Array:
+    return activations.gate(partial(PLAIN[op], **settings), x)
 
 
 def _trained_linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -70,8 +71,10 @@ def _trained_conv(
 # The operators that `freeze` puts into a graph.
 FROZEN: dict[str, Operator] = {
     "scale_shift": scale_shift,
-    **{f"lean_{op}": partial(_cpu_activation, op, True) for op in _GATES},
-    **{f"lean_{op}": partial(_cpu_activation, op, False) for op in _OTHER_ACTIVATIONS},
+    **{f"lean_{op}": partial(_cpu_gate, op) for op in _GATES},
+    **{f"lean_{op}": partial(activations.soft_gate, PLAIN[op]) for op in _SOFT_GATES},
+    "lean_silu": partial(activations.soft_gate, activations.silu),
+    "lean_mean": lambda x, *, axes: materialize(x).mean(axes),
     "lean_standardize": lambda x, *, axes, eps: activations.standardize(axes, eps, x),
     "lean_softmax": lambda x, *, axis: activations.softmax(axis, x),
     "lean_gabor": partial(run_gabor, grouped_layer),

@@ -14,6 +14,7 @@ from jaxperturb.model.graph.node import INPUT, Node
 from jaxperturb.model.graph.operators import OPERATORS
 from jaxperturb.model.graph.planar import use_planar_kernels
 from jaxperturb.model.graph.rewrite import Rewrite
+from jaxperturb.model.graph.stages import plan_stages
 from jaxperturb.model.graph.structure import Graph
 from jaxperturb.ops.backend import is_gpu
 from jaxperturb.ops.blocked_conv import MAX_CHANNELS
@@ -71,6 +72,8 @@ def freeze(
         layer for layer in graph.layers if layer.node in rewrite.nodes or layer.node == INPUT
     )
     frozen = replace(graph, nodes=tuple(rewrite.nodes.values()), layers=remaining_layers)
+    if long_job and not (is_gpu(device) or bfloat16):
+        frozen = replace(frozen, stages=plan_stages(frozen.nodes, rewrite.weights))
     if is_traced(weights):
         return frozen, materialize(jax.tree.map(jnp.asarray, rewrite.weights))
     return frozen, jax.device_put(rewrite.weights, device)

@@ -78,3 +78,4 @@ OPERATORS: dict[str, Operator] = {
     **FROZEN,
     **TRAINING,
 }
+BUILT_IN_OPERATORS = frozenset(OPERATORS)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxperturb.model.graph.node import INPUT, KEYS, Node
 from jaxperturb.model.graph.operators import perturbed, run_nodes
+from jaxperturb.model.graph.stages import Stages, image_by_image
 from jaxperturb.ops.noise import sample_keys
 
 Weight = TypeVar("Weight")
@@ -67,6 +68,7 @@ class Graph:
         layers: The outputs of the named modules.
         buffers: The names of weights that are not trained, such as BatchNorm's statistics. They
             have no gradient.
+        stages: How a frozen form's forward pass is divided on a CPU, if it is.
     """
 
     input_shape: tuple[int, ...]
@@ -74,6 +76,7 @@ class Graph:
     output: str
     layers: tuple[Layer, ...] = ()
     buffers: tuple[str, ...] = ()
+    stages: Stages | None = None
 
     @cached_property
     def _hash(self) -> int:
@@ -146,7 +149,13 @@ class Graph:
             values[KEYS] = key.ravel() if key.shape else sample_keys(key, jnp.arange(len(x)))
         values |= {name: lax.stop_gradient(values[name]) for name in self.buffers if name in values}
         values[INPUT] = perturbed(x, perturbations.get(INPUT))
-        run_nodes(self.nodes, values, perturbations)
+        early = self.nodes[: self.stages.early] if self.stages and len(x) > 1 else ()
+        if early and not any(node.name in perturbations for node in early):
+            read = {name: values[name] for name in prune(early, weights, [early[-1].name])[1]}
+            values[early[-1].name] = image_by_image(early, read, values[INPUT])
+            run_nodes(self.nodes[len(early) :], values, perturbations)
+        else:
+            run_nodes(self.nodes, values, perturbations)
         return values[self.output], {name: values[name] for name in perturbations}
 
 

@@ -17,35 +17,52 @@ Axes = tuple[int, ...]
 Elementwise = Callable[[Array], Array]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def activation(function: Elementwise, is_gate: bool, x: Array) -> Array:
-    """Apply an elementwise function, and save its slope for the backward pass.
+def silu(x: Array) -> Array:
+    """Return x·sigmoid(x) by way of tanh, which costs less than an exponential and a division."""
+    half = x / 2
+    return half + half * jnp.tanh(half)
 
-    A *gate*, such as ReLU, either passes a value unchanged or clips it. Its slope is 0 or 1, and
-    is saved as one byte.
-    """
+
+def _slope(function: Elementwise, x: Array) -> Array:
+    return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def gate(function: Elementwise, x: Array) -> Array:
+    """Apply a function that passes a value or clips it, such as ReLU. Its slope takes one byte."""
     return function(x)
 
 
-def _activation_forward(function: Elementwise, is_gate: bool, x: Array) -> tuple[Array, Array]:
+def _gate_forward(function: Elementwise, x: Array) -> tuple[Array, Array]:
     y = materialize(function(x))
-    if is_gate:
-        # A gate has the same slope at `y` as at `x`, and `y` is already in the cache.
-        _, slope = jax.jvp(function, (y,), (jnp.ones_like(x),))
-        return materialize((y, slope != 0))
-    _, slope = jax.jvp(function, (x,), (jnp.ones_like(x),))
-    return materialize((y, slope))
+    # A gate has the same slope at `y` as at `x`, and `y` is already in the cache.
+    return materialize((y, _slope(function, y) != 0))
 
 
-def _activation_backward(
-    function: Elementwise, is_gate: bool, slope: Array, gradient: Array
-) -> tuple[Array]:
-    if is_gate:
-        return (jnp.where(slope, gradient, 0),)
-    return (slope * gradient,)
+def _gate_backward(function: Elementwise, is_open: Array, gradient: Array) -> tuple[Array]:
+    return (jnp.where(is_open, gradient, 0),)
 
 
-activation.defvjp(_activation_forward, _activation_backward)
+gate.defvjp(_gate_forward, _gate_backward)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def soft_gate(function: Elementwise, x: Array) -> Array:
+    """Apply a function with f(x) − f(−x) = x, such as SiLU or GELU, and save only its input."""
+    return function(x)
+
+
+def _soft_gate_forward(function: Elementwise, x: Array) -> tuple[Array, Array]:
+    return function(x), x
+
+
+def _soft_gate_backward(function: Elementwise, x: Array, gradient: Array) -> tuple[Array]:
+    # XLA would store and reload the terms that f′(x) shares with f(x). Those of f′(−x) it computes
+    # in the loop that needs them, which is faster.
+    return (gradient * (1 - _slope(function, -x)),)
+
+
+soft_gate.defvjp(_soft_gate_forward, _soft_gate_backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

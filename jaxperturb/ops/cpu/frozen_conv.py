@@ -16,7 +16,7 @@ from jaxperturb.ops.cpu.kernel_choice import (
     Workload,
     choose_kernel,
 )
-from jaxperturb.ops.cpu.kernels import NARROW, Depthwise, Kernel, Product
+from jaxperturb.ops.cpu.kernels import NARROW, Direct, Kernel, Product
 from jaxperturb.ops.windows import Pair, Window, merge_blocks, scatter_taps
 from jaxperturb.types import AnyArray
 
@@ -100,16 +100,20 @@ class _Scattered(_Transpose):
         return scatter_taps(contribution, [tap_gradients], self.window, self.input_size)
 
 
-class _ScatteredDepthwise(_Transpose):
-    """For a depthwise layer: each tap's gradient is the output's, times that tap's weights."""
+@dataclass(frozen=True)
+class _ScatteredDirect(_Transpose):
+    """For very narrow groups: each tap's gradient is the output's, times that tap's weights."""
+
+    kernel: Direct
 
     def prepare(self, weight: AnyArray) -> AnyArray:
-        return self.kernel.prepare(weight)
+        return self.kernel.prepare(weight).swapaxes(1, -1)
 
     def __call__(self, gradient: Array, weight: Array) -> Array:
-        return scatter_taps(
-            lambda tap, view: view * weight[tap], [gradient], self.window, self.input_size
-        )
+        def contribution(tap: int, view: Array) -> Array:
+            return self.kernel.mix(view, weight[tap])
+
+        return scatter_taps(contribution, [gradient], self.window, self.input_size)
 
 
 def _choose_transpose(
@@ -124,8 +128,8 @@ def _choose_transpose(
         flipped = window._replace(padding=transposed.padding)
         kernel = choose_kernel(flipped, groups, (outputs, inputs), output_size, workload)
         return _Flipped(window, input_size, kernel)
-    if isinstance(forward, Depthwise):
-        return _ScatteredDepthwise(window, input_size, forward)
+    if isinstance(forward, Direct):
+        return _ScatteredDirect(window, input_size, forward)
     if groups > 1 or inputs >= NARROW:
         return _Scattered(window, input_size, Product(Window((1, 1)), groups))
     block_channels = inputs * prod(window.stride)
@@ -161,8 +165,7 @@ def _join_narrow_groups(weight: AnyArray, groups: int) -> tuple[AnyArray, int]:
     block-diagonal matrix. Returns the new weights and the new number of groups.
     """
     inputs, outputs = weight.shape[2:]
-    is_depthwise = inputs == 1
-    if is_depthwise or inputs >= MANY_CHANNELS:
+    if inputs >= MANY_CHANNELS:
         return weight, groups
     divisors = [count for count in range(2, groups + 1) if groups % count == 0]
     counts = [count for count in divisors if MANY_CHANNELS <= count * inputs <= 2 * MANY_CHANNELS]
@@ -180,9 +183,11 @@ def plan_conv(
     weight: AnyArray, window: Window, groups: int, input_size: Pair, workload: Workload
 ) -> tuple[ConvPlan, AnyArray, AnyArray]:
     """Return a plan for `frozen_conv`, and the weights of its forward and its backward pass."""
-    if workload.long_job and prod(window.output_size(input_size)) > SMALL_MAP_PIXELS:
-        weight, groups = _join_narrow_groups(weight, groups)
     plan = choose_plan(weight.shape, window, groups, input_size, workload)
+    is_large_map = prod(window.output_size(input_size)) > SMALL_MAP_PIXELS
+    if workload.long_job and is_large_map and not isinstance(plan.forward, Direct):
+        weight, groups = _join_narrow_groups(weight, groups)
+        plan = choose_plan(weight.shape, window, groups, input_size, workload)
     return plan, plan.forward.prepare(weight), plan.backward.prepare(weight)
 
 

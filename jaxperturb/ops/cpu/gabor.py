@@ -6,7 +6,7 @@ import jax
 from jax import Array, lax
 
 from jaxperturb.ops.cpu import planar
-from jaxperturb.ops.cpu.activations import activation
+from jaxperturb.ops.cpu.activations import gate
 from jaxperturb.ops.windows import Window
 
 # The filter responses of one micro-batch stay in the caches if there are at most this many.
@@ -21,7 +21,7 @@ def planar_layer(x: Array, bank: Array, mixing: Array, bias: Array | None, windo
     filters = len(bank)
     taps = planar.unfold_in_two_steps(window, x)
     responses = planar.matmul(bank.reshape(filters, -1), taps.reshape(bank[0].size, -1))
-    responses = activation(jax.nn.relu, True, planar.add_bias(responses, bias))
+    responses = gate(jax.nn.relu, planar.add_bias(responses, bias))
     # The responses are ordered by filter and then by channel, and `mixing` the other way round.
     matrix = mixing.reshape(channels, filters, -1).T.reshape(-1, filters * channels)
     return planar.matmul(matrix, responses.reshape(-1, *taps.shape[1:]))

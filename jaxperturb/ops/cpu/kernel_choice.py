@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from jaxperturb.ops.cpu import features, winograd
-from jaxperturb.ops.cpu.kernels import NARROW, Depthwise, Kernel, Product, Widened, Winograd
+from jaxperturb.ops.cpu.kernels import NARROW, Direct, Kernel, Product, Rows, Widened, Winograd
 from jaxperturb.ops.windows import Pair, Window
 
 # A feature map is *small* if it has at most this many pixels.
@@ -22,6 +22,10 @@ _LARGE_BATCH = 32
 _TOO_FEW_TILES = 4
 # XLA's loops over channels are efficient from this many.
 MANY_CHANNELS = 32
+# An image has at most this many.
+_IMAGE_CHANNELS = 4
+# Groups of these widths fill a vector register or half of it. Wider ones make XLA's loop very slow.
+_TINY_GROUPS = (4, 8)
 
 
 class Workload(NamedTuple):
@@ -41,8 +45,10 @@ def choose_kernel(
 ) -> Kernel:
     """Return the fastest kernel for a convolution with these (input, output) `channels`."""
     inputs, outputs = channels[0] // groups, channels[1] // groups
-    if groups > 1 and inputs == outputs == 1:
-        return Depthwise(window, groups)
+    is_depthwise = inputs == outputs == 1
+    has_tiny_groups = inputs == outputs and inputs in _TINY_GROUPS and window.size == (3, 3)
+    if groups > 1 and (is_depthwise or (has_tiny_groups and workload.long_job)):
+        return Direct(window, groups)
 
     output_size = window.output_size(input_size)
     rows = workload.images * prod(output_size)
@@ -70,6 +76,10 @@ def choose_kernel(
     slow_path_catches_up = has_avx512 and inputs >= MANY_CHANNELS
     if outputs <= NARROW and window.dilation == (1, 1) and not slow_path_catches_up:
         return Widened(window, pixels=NARROW // outputs + 1)
+
+    is_slim_stem = 1 < inputs <= _IMAGE_CHANNELS and outputs <= MANY_CHANNELS
+    if is_slim_stem and window.dilation == (1, 1):
+        return Rows(window)
 
     is_3x3_on_small_map = window.size == (3, 3) and prod(output_size) <= SMALL_MAP_PIXELS
     if is_heavy and (window_exceeds_input or is_3x3_on_small_map):

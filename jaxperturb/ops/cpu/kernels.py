@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxperturb.ops.conv import conv
 from jaxperturb.ops.cpu import winograd
 from jaxperturb.ops.cpu.fusion import materialize
-from jaxperturb.ops.windows import Window, gather_taps, total
+from jaxperturb.ops.windows import Window, gather_taps, pad, total
 from jaxperturb.types import AnyArray
 
 # A layer is *narrow* if it has at most this many output channels. XLA's fast CPU convolution takes
@@ -65,6 +65,23 @@ class Widened(Kernel):
         )
         y = conv(x, weight, window=wide_window)
         return y.reshape(x.shape[0], rows, columns + extra_columns, -1)[:, :, :columns]
+
+
+@dataclass(frozen=True)
+class Rows(Kernel):
+    """Reads each row of pixels as one channel, so that a window's row is a single run of values.
+
+    XLA is several times slower where a small window has only an image's three channels.
+    """
+
+    def prepare(self, weight: AnyArray) -> AnyArray:
+        return weight.reshape(len(weight), -1, 1, weight.shape[3])
+
+    def __call__(self, x: Array, weight: Array) -> Array:
+        padded = materialize(pad(x, self.window.padding))
+        row_stride, column_stride = self.window.stride
+        window = Window(weight.shape[:2], (row_stride, column_stride * x.shape[3]))
+        return conv(padded.reshape(*padded.shape[:2], -1, 1), weight, window=window)
 
 
 @dataclass(frozen=True)
@@ -138,12 +155,21 @@ class Winograd(Product):
 
 
 @dataclass(frozen=True)
-class Depthwise(Kernel):
-    """Applies one filter to each channel, as a weighted sum of the taps."""
+class Direct(Kernel):
+    """Adds up every tap of every input, elementwise. It is for groups of very few channels."""
 
     def prepare(self, weight: AnyArray) -> AnyArray:
-        return weight.reshape(-1, 1, 1, 1, self.groups)
+        """Return (taps, inputs of a group, 1, 1, 1, groups, outputs of a group)."""
+        return weight.reshape(self.window.tap_count, weight.shape[2], 1, 1, 1, self.groups, -1)
 
     def __call__(self, x: Array, weight: Array) -> Array:
         taps = gather_taps(x, self.window)
-        return materialize(total([tap * weight[i] for i, tap in enumerate(taps)]))
+        return materialize(total([self.mix(tap, weight[i]) for i, tap in enumerate(taps)]))
+
+    def mix(self, x: Array, weight: Array) -> Array:
+        """Multiply each group's channels by its own matrix, given one tap's prepared weights."""
+        if len(weight) == weight.shape[-1] == 1:  # a depthwise layer needs no axis for its groups
+            return x * weight[0, ..., 0]
+        by_group = x.reshape(*x.shape[:3], self.groups, -1)
+        terms = [by_group[..., i : i + 1] * row for i, row in enumerate(weight)]
+        return total(terms).reshape(*x.shape[:3], -1)

@@ -12,7 +12,7 @@ from jaxperturb.ops.cpu import planar, winograd
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, choose_plan
 from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.cpu.kernel_choice import Workload
-from jaxperturb.ops.cpu.kernels import Depthwise, Kernel, Product, Winograd
+from jaxperturb.ops.cpu.kernels import Kernel, Product, Winograd
 from jaxperturb.ops.windows import Window, gather_taps
 from jaxperturb.types import AnyArray
 
@@ -86,7 +86,7 @@ def _weight_gradient(kernel: Kernel, x: Array, gradient: Array, micro_batches: i
         return jnp.einsum("tngc,ngk->tcgk", taps, rows)
 
     inputs = x.shape[3] // groups
-    if isinstance(kernel, Depthwise):
+    if groups > 1 and groups == x.shape[3] == gradient.shape[3]:
         flat = _sum_over_micro_batches(by_channel, x, gradient, micro_batches)
     elif groups > 1 or window.dilation != (1, 1):
         flat = _sum_over_micro_batches(by_group, x, gradient, micro_batches)
