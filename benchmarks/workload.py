@@ -77,7 +77,7 @@ class Workload:
     def images(self, count: int) -> np.ndarray:
         """Return (count, H, W, C) pixels in [0, 1]."""
         if self.image_source is None:
-            return sample_images(self.source.input_shape, count)
+            return np.ascontiguousarray(sample_images(self.source.input_shape, count))
         if Path(self.image_source).is_dir():
             inputs = find_inputs([Path(self.image_source)])[0][:count]
             return jp.load_images([item.path for item in inputs], self.model)

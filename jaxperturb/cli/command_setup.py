@@ -10,9 +10,9 @@ from jaxperturb.cli.cluster import Cluster
 from jaxperturb.cli.data_options import DataOptions, parse_pixel_range
 from jaxperturb.cli.introduction import class_list, introduce
 from jaxperturb.cli.model_options import ModelOptions
-from jaxperturb.cli.program_store import store_programs
 from jaxperturb.cli.run_options import RunOptions
 from jaxperturb.cli.terminal import SOME_FAILED, ProgressBar, as_options, console
+from jaxperturb.cli.trace_cache import cache_traces
 from jaxperturb.io.inputs import Input
 from jaxperturb.io.layout import REPORT, is_run_folder
 from jaxperturb.model.classes import short_name
@@ -84,7 +84,7 @@ class CommandSetup:
             console.print(
                 f"Passing over {len(skipped)} file(s) that are not images: {some(skipped)}"
             )
-        store_programs()
+        cache_traces()
         self.model = source.load().with_fit(run.fit.value if run.fit else None, pixel_range)
         selection = data.selection(seed, needs_labels=needs_labels)
         self.inputs = images.inputs(self.model, selection, wordnet_ids)

@@ -115,4 +115,6 @@ def load_converted(
         model, repository, notes = with_options(checkpoint.model, name, keywords), None, ()
     if entry:
         _write_entry(entry, model, repository, notes)
+        # A saved model states its head. So must this one, or its traces get other names.
+        model = model.with_task(**model.head().keywords())
     return model, notes

@@ -14,6 +14,7 @@ from jaxperturb.ops.backend import full_float32
 from jaxperturb.ops.noise import sample_keys
 from jaxperturb.runtime.chunks import map_chunks
 from jaxperturb.runtime.devices import Capacity, power_of_two_within
+from jaxperturb.types import PyTree
 
 if TYPE_CHECKING:
     from jaxperturb.model.classifier import Classifier
@@ -38,7 +39,7 @@ def without_gradients(capacity: Capacity, form: Classifier) -> Capacity:
 
 def predict(
     model: Classifier, pixels: np.ndarray, key: Array, ids: np.ndarray, *, large_chunks: bool
-) -> np.ndarray:
+) -> PyTree:
     """Classify checked pixels. Without `large_chunks`, an attack's verdicts reuse the program."""
     form = model.frozen(long_job=len(pixels) >= LONG_JOB)
     capacity = model.capacity(pixels.shape[1:])

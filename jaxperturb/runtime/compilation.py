@@ -1,16 +1,17 @@
 """Compiling programs, and running one on several chunks at once: on threads, or on devices."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from math import inf
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxperturb.ops.backend import default_device, full_float32, is_gpu
 from jaxperturb.runtime.devices import Capacity, check_memory, compiler_options, device_of
@@ -26,6 +27,47 @@ AXIS = "images"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
+_trace_numbers = count()
+
+
+@jax.jit
+def _numbered_trace() -> jax.Array:
+    """Its shape changes whenever JAX would trace again: after `clear_caches`, or a new setting."""
+    return jnp.empty(next(_trace_numbers))
+
+
+class Call(NamedTuple):
+    """What a program is compiled from. `options` are the compiler's."""
+
+    function: Jitted
+    args: tuple[PyTree, ...]
+    static: dict[str, Hashable]
+    device: jax.Device
+    options: dict[str, int | str] | None
+
+    @property
+    def traced(self) -> Callable[..., PyTree]:
+        """The function without its `jit`."""
+        return self.function.__wrapped__  # type: ignore[attr-defined]
+
+    def signature(self) -> Hashable:
+        """All that the program depends on."""
+        leaves, structure = jax.tree.flatten(self.args)
+        arrays = [(jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves]
+        settings = *self.static.items(), *(self.options or {}).items()
+        jax_state = _numbered_trace.eval_shape().shape
+        return self.function, structure, *arrays, settings, self.device, jax_state
+
+    def compile(self) -> jax.stages.Compiled:
+        lowered = lower_for(self.device, self.function, *self.args, **self.static)
+        # XLA takes numbers as options too, which JAX's annotation leaves out.
+        return lowered.compile(self.options)  # type: ignore[arg-type]
+
+
+# What compiles a call. The command line puts its cache of traces here.
+compiler: Callable[[Call], jax.stages.Compiled] = Call.compile
+
+
 class _ProgramCache:
     """The compiled programs of one architecture.
 
@@ -35,7 +77,7 @@ class _ProgramCache:
 
     def __init__(self) -> None:
         self._copies: dict[Hashable, jax.stages.Wrapped] = {}
-        self._wrappers: dict[Hashable, tuple[Program, int]] = {}
+        self._programs: dict[Hashable, tuple[Program, int]] = {}
 
     def jitted(self, function: Jitted, static: dict[str, Hashable]) -> jax.stages.Wrapped:
         """This cache's copy of a jitted function, with its static arguments bound."""
@@ -46,15 +88,16 @@ class _ProgramCache:
             self._copies[key] = jax.jit(partial(inner, **static))
         return self._copies[key]
 
-    def with_memory_use(self, compiled: jax.stages.Compiled) -> tuple[Program, int]:
-        """Return the compiled function and its memory use.
+    def with_memory_use(self, call: Call) -> tuple[Program, int]:
+        """Return the call's program and its memory use.
 
-        Both are cached, as a new wrapper's first call and the analysis each cost milliseconds.
+        Both are kept here, since finding them in JAX's own caches takes milliseconds.
         """
-        executable = compiled.runtime_executable()
-        if executable not in self._wrappers:
-            self._wrappers[executable] = compiled, _memory_use(compiled)
-        return self._wrappers[executable]
+        key = call.signature()
+        if key not in self._programs:
+            compiled = compiler(call)
+            self._programs[key] = compiled, _memory_use(compiled)
+        return self._programs[key]
 
 
 def _memory_use(compiled: jax.stages.Compiled) -> int:
@@ -78,35 +121,23 @@ def programs_for(architecture: Hashable) -> object:
     return _latest
 
 
-def lower_for(
-    device: jax.Device, function: Jitted, *args: PyTree, **static: Hashable
-) -> jax.stages.Lowered:
-    """Trace a jitted function for this kind of device.
+@contextmanager
+def tracing_for(device: jax.Device) -> Iterator[None]:
+    """Trace for this kind of device.
 
     It is in full float32, apart from any part that chooses another precision, as a search does.
     """
     is_like_default = device.platform == default_device().platform
     with full_float32(), nullcontext() if is_like_default else jax.default_device(device):
+        yield
+
+
+def lower_for(
+    device: jax.Device, function: Jitted, *args: PyTree, **static: Hashable
+) -> jax.stages.Lowered:
+    """Trace a jitted function for this kind of device."""
+    with tracing_for(device):
         return _latest.jitted(function, static).lower(*args)
-
-
-class Call(NamedTuple):
-    """What a program is compiled from. `options` are the compiler's."""
-
-    function: Jitted
-    args: tuple[PyTree, ...]
-    static: dict[str, Hashable]
-    device: jax.Device
-    options: dict[str, int | str] | None
-
-    def compile(self) -> jax.stages.Compiled:
-        lowered = lower_for(self.device, self.function, *self.args, **self.static)
-        # XLA takes numbers as options too, which JAX's annotation leaves out.
-        return lowered.compile(self.options)  # type: ignore[arg-type]
-
-
-# What compiles a call. The command line puts its folder of programs here.
-compiler: Callable[[Call], jax.stages.Compiled] = Call.compile
 
 
 def compile_for(
@@ -118,15 +149,27 @@ def compile_for(
 ) -> Program:
     """Compile a jitted function for these arguments. Raise if it needs too much memory.
 
-    JAX caches the result. Its context managers (precision, default device) hold only in the thread
+    The result is cached. JAX's context managers (precision, default device) hold only in the thread
     that entered them. So programs are compiled in the caller's thread, and others only call them.
     """
     device = capacity.device if capacity else device_of(args)
     limit = capacity.program_bytes if capacity else inf
-    compiled = compiler(Call(function, args, static, device, compiler_options(device, quick=quick)))
-    program, needed = _latest.with_memory_use(compiled)
+    call = Call(function, args, static, device, compiler_options(device, quick=quick))
+    program, needed = _latest.with_memory_use(call)
     check_memory("One step with these settings", needed, device, limit)
     return program
+
+
+def shapes_of(arrays: PyTree, sharding: jax.sharding.Sharding | None = None) -> PyTree:
+    """Describe each array of a pytree, to trace a function without its values."""
+
+    def describe(array: PyTree) -> jax.ShapeDtypeStruct:
+        kind = jax.typeof(array)
+        return jax.ShapeDtypeStruct(
+            kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type
+        )
+
+    return jax.tree.map(describe, arrays)
 
 
 def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
@@ -164,7 +207,7 @@ def _sharded(parts: Sequence[PyTree], mesh: Mesh) -> PyTree:
 class Programs:
     """The compiled programs of one run, and the lanes that they run on.
 
-    They are held here because a look-up in JAX's own cache takes milliseconds.
+    Within a run, shapes alone tell programs apart, which is quicker than a call's whole signature.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -214,7 +257,7 @@ class Programs:
         rest = iter(parts)
         first = list(islice(rest, 2))
         # JAX would compile once for NumPy's arrays, and again for those on a device.
-        example = jax.device_put(first[0], self.capacity.device)
+        example = shapes_of(first[0], SingleDeviceSharding(self.capacity.device))
         program = partial(self.find(function, *shared, *example, **static), *shared)
 
         def call(part: tuple) -> PyTree:

@@ -93,7 +93,7 @@ def _forward(nodes: tuple[Node, ...], weights: Mapping[str, Array], x: Array) ->
 
 
 def _backward(nodes: tuple[Node, ...], pull_back: PyTree, gradient: Array) -> tuple[None, Array]:
-    return None, *pull_back(gradient)
+    return None, pull_back(gradient)[0]
 
 
 image_by_image.defvjp(_forward, _backward)

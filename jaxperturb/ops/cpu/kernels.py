@@ -80,7 +80,9 @@ class Rows(Kernel):
     def __call__(self, x: Array, weight: Array) -> Array:
         padded = materialize(pad(x, self.window.padding))
         row_stride, column_stride = self.window.stride
-        window = Window(weight.shape[:2], (row_stride, column_stride * x.shape[3]))
+        window = Window(
+            (weight.shape[0], weight.shape[1]), (row_stride, column_stride * x.shape[3])
+        )
         return conv(padded.reshape(*padded.shape[:2], -1, 1), weight, window=window)
 
 
