@@ -60,6 +60,15 @@ def test_an_attack_that_is_weaker_or_strays_is_not_timed():
             case.check({"jaxperturb": [wrong], "peer": peer})
 
 
+def test_onnx_runtime_gives_our_logits():
+    case = CASES["forward"](Workload("tests.helpers:tiny_module", True, (20, 24), count=3))
+    names = [name for name in ("jaxperturb", "plain", "onnxruntime") if name in case.contenders]
+    logits = {name: case.contenders[name]()() for name in names}
+    case.check(logits)
+    with pytest.raises(AssertionError, match="not timing"):
+        case.check(logits | {names[-1]: -logits["plain"]})
+
+
 def test_the_floor_counts_both_passes():
     workload = Workload("tests.helpers:tiny_module", True, (20, 24))
     assert operations(workload) == 2 * 2 * (10 * 12 * 27 * 8 + 5 * 6 * 72 * 16 + 160)

@@ -98,7 +98,8 @@ def test_chunks_are_cut_to_the_compiled_programs_own_memory(model, monkeypatch):
     expected = CALLS["grad_cam"](model)
     assert set(seen) == {16}
 
-    def three_times_the_card(cache, compiled):
+    def three_times_the_card(cache, call):
+        compiled = call.compile()
         needs.append(memory_use(compiled))
         return compiled, 1.5 * devices.memory_of(default_device()) * needs[-1] / needs[0]
 

@@ -1,4 +1,4 @@
-"""Forward passes in two stages on a CPU: the early layers image by image, and the rest at once.
+"""A network in two stages on a CPU: the early layers image by image, and the rest at once.
 
 Early layers have large feature maps and few weights, and one image's maps stay in the cache. Late
 layers have small maps and many weights, which many images should share the reading of.
@@ -26,6 +26,8 @@ _ACTIVATION_TRAFFIC = 3
 # The most images in a chunk, and the most activations that their late layers may have.
 _MAX_IMAGES = 16
 _MAX_LATE_VALUES = 2**26
+# For its backward pass, each of these operators saves at most a byte for each value.
+_SAVE_ONLY_BYTES = ("frozen_conv", "lean_relu", "unrolled_max_pool", "add")
 
 
 class Stages(NamedTuple):
@@ -79,13 +81,11 @@ def _at_once(nodes: tuple[Node, ...], weights: Mapping[str, Array], x: Array) ->
     return values[nodes[-1].name]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def image_by_image(nodes: tuple[Node, ...], weights: Mapping[str, Array], x: Array) -> Array:
-    """Return the last node's value for a batch.
-
-    A gradient takes the batch at once instead, as a loop would copy all that each image saves.
-    """
+def _in_turn(nodes: tuple[Node, ...], weights: Mapping[str, Array], x: Array) -> Array:
     return lax.map(lambda image: _at_once(nodes, weights, image[None])[0], x)
+
+
+_in_turn_unless_differentiated = jax.custom_vjp(_in_turn, nondiff_argnums=(0,))
 
 
 def _forward(nodes: tuple[Node, ...], weights: Mapping[str, Array], x: Array) -> PyTree:
@@ -96,4 +96,15 @@ def _backward(nodes: tuple[Node, ...], pull_back: PyTree, gradient: Array) -> tu
     return None, pull_back(gradient)[0]
 
 
-image_by_image.defvjp(_forward, _backward)
+_in_turn_unless_differentiated.defvjp(_forward, _backward)
+
+
+def image_by_image(nodes: tuple[Node, ...], weights: Mapping[str, Array], x: Array) -> Array:
+    """Return the last node's value for a batch.
+
+    For a gradient, the loop copies all that each image saves. Unless that is only bytes, the copies
+    cost more than the cache gains, and the gradient takes the batch at once.
+    """
+    if all(node.op in _SAVE_ONLY_BYTES for node in nodes):
+        return _in_turn(nodes, weights, x)
+    return _in_turn_unless_differentiated(nodes, weights, x)
