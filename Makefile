@@ -56,7 +56,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: install
-	$(BIN)/python -m benchmarks.table
+	$(BIN)/python -m benchmarks.table $(ARGS)
 
 # Needs no card. JAX's CUDA plugin gets an environment of its own, as it complains without one.
 GPU_VENV ?= .venv-h100

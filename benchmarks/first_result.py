@@ -1,6 +1,5 @@
 """The time that a one-image command takes, imports included, beside a PyTorch script's."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.tables import print_table
 from jaxperturb.io.images import sample_photograph
 
 PROGRAM = sys.executable, "-m", "jaxperturb"
@@ -47,21 +45,7 @@ def one_round(method: str, model: str) -> list[float]:
     return [theirs, *ours]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.first_result", description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k"], help="timm's CNNs")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    rows = []
-    for model in options.models:
-        for method in COMMANDS:
-            rounds = [one_round(method, model) for _ in range(options.repeats)]
-            theirs, *ours = map(median, zip(*rounds, strict=True))
-            cells = [f"{seconds:.1f} s ({seconds / theirs:.2f})" for seconds in ours]
-            rows.append([model, method, f"{theirs:.1f} s", *cells])
-    print_table(["Model", "Method", "PyTorch", "First", "Repeated"], rows)
-    print(f"--help: {median(time_command(*PROGRAM, '--help') for _ in range(5)):.2f} s")
-
-
-if __name__ == "__main__":
-    main()
+def medians(method: str, model: str, repeats: int) -> list[float]:
+    """Return the median of each of `one_round`'s three times."""
+    rounds = [one_round(method, model) for _ in range(repeats)]
+    return [median(seconds) for seconds in zip(*rounds, strict=True)]

@@ -6,6 +6,9 @@ Each row is kept in --out, so the same command resumes where it stopped.
 import argparse
 import json
 import re
+from collections.abc import Callable, Collection
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,17 +16,37 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
+from benchmarks import commands, first_result
 from benchmarks.case import OURS
+from benchmarks.forward import ONNX_RUNTIME
 from benchmarks.measure import match_frameworks, measure
 from benchmarks.tables import markdown
 from benchmarks.workload import Workload
-from jaxperturb.runs.run_folder import write_json
+from jaxperturb.io.files import write_json
+from jaxperturb.ops.cpu.features import has_avx512
+from jaxperturb.runtime.threads import usable_cores
 from jaxperturb.types import Json
 from jaxperturb.viz.plots import render
 from torch_bridge.reference.networks import network
 
 RESNET = "resnet18.a1_in1k"
 DOCS = Path(__file__).parents[1] / "docs"
+SPEED_HEADER = "ms", "Against plain", "Against tuned"
+EFFICIENCY_HEADER = "Floor, ms", "Of peak", "In products"
+# Compiling takes minutes for each model, and channels-last has BatchNorm folded too.
+SKIPPED_FORMS = "folded", "compiled"
+FAMILIES = {
+    "ResNet-18": RESNET,
+    "ResNet-50": "resnet50.a1_in1k",
+    "ResNeXt-50": "torchvision:resnext50_32x4d",
+    "RegNetY-400MF": "torchvision:regnet_y_400mf",
+    "EfficientNet-B0": "torchvision:efficientnet_b0",
+    "MobileNetV3-Large": "torchvision:mobilenet_v3_large",
+    "DenseNet-121": "torchvision:densenet121",
+    "VGG11": "torchvision:vgg11",
+    "ConvNeXt-T": "torchvision:convnext_tiny",
+    "ViT-B/32": "torchvision:vit_b_32",
+}
 
 
 def lenet() -> nn.Module:
@@ -72,25 +95,36 @@ METHODS = [
 ]
 
 
-def measured(row: Row, folder: Path, repeats: int) -> dict[str, Json]:
-    """Read a row's figures from `folder`, after measuring them if they are not there."""
-    path = folder / f"{re.sub(r'[^0-9A-Za-z]+', '-', row.title)}.json"
-    if not path.exists():
-        torch.compiler.reset()
-        is_random = not row.model.endswith("_in1k")
-        workload = Workload(row.model, is_random, row.size, count=row.images, steps=row.steps)
-        result = measure(
-            row.case,
-            workload,
-            repeats=repeats,
-            skip=(),
-            first_calls=row in MODELS,
-            arithmetic=row not in METHODS,
-        )
+class Figures:
+    """Measures what a table needs, unless it is in the folder already."""
+
+    def __init__(self, folder: Path, repeats: int) -> None:
+        self.folder = folder
+        self.repeats = repeats
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(path, result)
-        print(row.title, result["ratios"], flush=True)
-    return json.loads(path.read_bytes())
+
+    def kept(self, title: str, measure_now: Callable[[], Json]) -> Json:
+        path = self.folder / f"{re.sub(r'[^0-9A-Za-z]+', '-', title)}.json"
+        if not path.exists():
+            write_json(path, measure_now())
+            print(title, flush=True)
+        return json.loads(path.read_bytes())
+
+    def of(self, row: Row, skip: Collection[str] = ()) -> dict[str, Json]:
+        def measure_now() -> Json:
+            torch.compiler.reset()
+            is_random = not row.model.endswith("_in1k")
+            workload = Workload(row.model, is_random, row.size, count=row.images, steps=row.steps)
+            return measure(
+                row.case,
+                workload,
+                repeats=self.repeats,
+                skip=skip,
+                first_calls=row in MODELS,
+                arithmetic=row not in METHODS,
+            )
+
+        return self.kept(f"{row.case} {row.title}", measure_now)
 
 
 def _speed_cells(result: dict[str, Json]) -> list[str]:
@@ -112,34 +146,87 @@ def _peers_cell(result: dict[str, Json]) -> str:
     )
 
 
-def _efficiency_cells(result: dict[str, Json]) -> list[str]:
-    floor = result["floor"]
+def _efficiency_cells(result: dict[str, Json], passes: float = 1) -> list[str]:
+    """`passes` is how much of a forward and backward pass a unit of the case is."""
+    floor = passes * result["floor"]
     ours = result["contenders"][OURS]["milliseconds_per_unit"]
     return [f"{floor:.3g}", f"{floor / ours:.0%}", f"{result['in_products']:.0%}"]
 
 
-def tables(results: dict[Row, dict[str, Json]]) -> dict[str, str]:
-    """Format the page's tables as Markdown, under the names of their markers."""
-    speed_header = "ms", "Against plain", "Against tuned"
-    models = [
-        [row.title, *_speed_cells(results[row]), *_efficiency_cells(results[row])]
-        for row in MODELS + SIZES
+def models(figures: Figures) -> dict[str, str]:
+    results = {row: figures.of(row) for row in MODELS + SIZES}
+    render(chart(results)).save(DOCS / "images/speed.png")
+    speeds = [
+        [row.title, *_speed_cells(result), *_efficiency_cells(result)]
+        for row, result in results.items()
     ]
     first_calls = [
-        [
-            row.title,
-            *(_first_call_cell(results[row]["contenders"][name]) for name in (OURS, "plain")),
-        ]
+        [row.title, *(_first_call_cell(results[row]["contenders"][n]) for n in (OURS, "plain"))]
         for row in MODELS
     ]
-    methods = [
-        [row.title, *_speed_cells(results[row]), _peers_cell(results[row])] for row in METHODS
-    ]
     return {
-        "models": markdown(["Model", *speed_header, "Floor, ms", "Of peak", "In products"], models),
+        "models": markdown(["Model", *SPEED_HEADER, *EFFICIENCY_HEADER], speeds),
         "first calls": markdown(["Model", OURS, "plain"], first_calls),
-        "methods": markdown(["Job", *speed_header, "Against peers"], methods),
     }
+
+
+def methods(figures: Figures) -> dict[str, str]:
+    results = {row.title: figures.of(row) for row in METHODS}
+    rows = [[title, *_speed_cells(found), _peers_cell(found)] for title, found in results.items()]
+    return {"methods": markdown(["Job", *SPEED_HEADER, "Against peers"], rows)}
+
+
+def forward(figures: Figures) -> dict[str, str]:
+    rows = []
+    for title, model in FAMILIES.items():
+        result = figures.of(Row(title, "forward", model), skip=SKIPPED_FORMS)
+        peer = f"{result['ratios'][ONNX_RUNTIME]:.2f}x"
+        rows.append([title, *_speed_cells(result), peer, *_efficiency_cells(result, 1 / 2)])
+    header = "Model", *SPEED_HEADER, "Against ONNX Runtime", *EFFICIENCY_HEADER
+    return {"forward": markdown(header, rows)}
+
+
+def gradients(figures: Figures) -> dict[str, str]:
+    rows = []
+    for title, model in FAMILIES.items():
+        result = figures.of(Row(title, "gradient", model), skip=SKIPPED_FORMS)
+        # Its three steps come with one more forward pass.
+        rows.append([title, *_speed_cells(result), *_efficiency_cells(result, 3.5 / 3)])
+    return {"gradients": markdown(["Model", *SPEED_HEADER, *EFFICIENCY_HEADER], rows)}
+
+
+def every_method(figures: Figures) -> dict[str, str]:
+    blocks = {}
+    for setup in commands.SETUPS:
+        rows = []
+        for command in commands.methods():
+            title = f"{command} at {setup.side}"
+            seconds = figures.kept(title, partial(commands.time_method, command, setup))
+            rows.append([f"`{command}`", *(f"{time:.3g}" for time in seconds)])
+        header = "Command", "1 image: call", "first", "again", f"{setup.many} images: call", "first"
+        blocks[f"every method at {setup.side}"] = markdown(header, rows)
+    return blocks
+
+
+def first_results(figures: Figures) -> dict[str, str]:
+    rows = []
+    for method in first_result.COMMANDS:
+        medians = partial(first_result.medians, method, RESNET, figures.repeats)
+        theirs, *ours = figures.kept(f"first {method}", medians)
+        cells = [f"{seconds:.1f} s ({seconds / theirs:.2f})" for seconds in ours]
+        rows.append([f"`{method}`", f"{theirs:.1f} s", *cells])
+    return {"first result": markdown(["Method", "PyTorch", "Empty cache", "Repeated"], rows)}
+
+
+# Each gives Markdown tables, under the names of their markers in the page.
+TABLES = {
+    "models": models,
+    "methods": methods,
+    "forward": forward,
+    "gradients": gradients,
+    "every-method": every_method,
+    "first-result": first_results,
+}
 
 
 def chart(results: dict[Row, dict[str, Json]]) -> Figure:
@@ -169,16 +256,26 @@ def rewritten(page: str, blocks: dict[str, str]) -> str:
     return page
 
 
+def machine() -> str:
+    """Say what the tables are measured on, in a line to stand under each."""
+    vectors = "with" if has_avx512() else "without"
+    return (
+        f"\nMeasured on {usable_cores()} cores {vectors} AVX-512, with JAX {version('jax')} and "
+        f"torch {version('torch')}.\n"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.table", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--out", type=Path, default=Path("runs/speed"))
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     match_frameworks()
-    results = {row: measured(row, options.out, options.repeats) for row in MODELS + SIZES + METHODS}
-    page = DOCS / "speed.md"
-    page.write_text(rewritten(page.read_text("utf-8"), tables(results)), "utf-8")
-    render(chart(results)).save(DOCS / "images/speed.png")
+    figures, page = Figures(options.out, options.repeats), DOCS / "speed.md"
+    for name in options.tables:
+        blocks = {marker: table + machine() for marker, table in TABLES[name](figures).items()}
+        page.write_text(rewritten(page.read_text("utf-8"), blocks), "utf-8")
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ class _OtherCodeError(Exception):
 def _code_name(code: type | FunctionType) -> str:
     """Return the name of a class or function that `_surroundings` covers, and that has no state."""
     package = code.__module__.split(".")[0]
-    is_local = "<" in code.__qualname__
-    if is_local or package not in ("jaxperturb", "builtins", *_TRACED_LIBRARIES):
+    has_state = "<" in code.__qualname__ or getattr(code, "__closure__", None) is not None
+    if has_state or package not in ("jaxperturb", "builtins", *_TRACED_LIBRARIES):
         raise _OtherCodeError
     return f"{code.__module__}.{code.__qualname__}"
 
@@ -125,6 +125,7 @@ def _compile(code: bytes, call: Call) -> Compiled:
     def stored(*args: PyTree) -> PyTree:
         return outputs.unflatten(exported.call(*jax.tree.leaves(args)))
 
+    stored.__name__ = call.traced.__name__  # JAX names its own entries after this
     return call._replace(function=jax.jit(stored), static={}).compile()
 
 

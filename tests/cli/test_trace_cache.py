@@ -1,6 +1,7 @@
 """A repeated command takes its programs from the cache, but never another call's."""
 
 from dataclasses import replace
+from functools import wraps
 
 import jax
 import numpy as np
@@ -84,7 +85,8 @@ def test_the_users_own_code_is_never_cached(model, images, traces, monkeypatch):
     nodes = model.function.nodes
     nodes = [node._replace(op="registered:mine") if node.op == "silu" else node for node in nodes]
     registered = jp.Classifier(replace(model.function, nodes=tuple(nodes)), model.weights)
-    for own in Dimmed()(model), jp.Classifier(_mean_colour), registered:
+    disguised = jp.Classifier(wraps(jp.pgd)(lambda x: model.apply(x)))
+    for own in Dimmed()(model), jp.Classifier(_mean_colour), registered, disguised:
         assert np.isfinite(anew(own, images[:1])).all()
     assert not traces
 
