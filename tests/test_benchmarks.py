@@ -20,6 +20,7 @@ from jaxperturb.defend.boxes import box_masks
 from tests.helpers import assert_close
 
 
+@pytest.mark.slow
 def test_an_offline_run_prints_ratios_and_writes_json(tmp_path, capsys, request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     options = "--models test_resnet --random-weights --size 32 32 --repeats 1 --no-first-calls"

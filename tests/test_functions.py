@@ -61,6 +61,7 @@ def native(request, model):
 
 
 @pytest.mark.parametrize("explain", [jp.pixel_mask, jp.meaningful_perturbation])
+@pytest.mark.slow
 def test_mask_methods(native, model, images, explain):
     ours, expected = (explain(m, images, steps=3, mask_init=0.8) for m in (native, model))
     assert_close(ours.history["loss"], expected.history["loss"], 1e-4)

@@ -68,6 +68,7 @@ def test_every_explainer_marks_the_outputs_own_evidence(request, explain, task, 
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_scores_rank_the_true_map_first(request, task):
     maps, target = np.stack([GREEN, RED]), int(task == "multilabel")
     scores = jp.score_maps(
@@ -88,6 +89,7 @@ def test_scores_rank_the_true_map_first(request, task):
         ("regression", 1100, 32 / 3000),
     ],
 )
+@pytest.mark.slow
 def test_attacks_succeed_from_the_least_radius_on(request, task, label, least):
     model, radii = request.getfixturevalue(task), [0.95 * least, 1.05 * least]
     # A value can leave its band upward or downward, and the random start decides which is tried.
@@ -107,6 +109,7 @@ def test_a_label_is_switched_on_and_the_others_are_left_free(multilabel):
 
 
 @pytest.mark.parametrize(("task", "target"), [("multilabel", "blue"), ("regression", 1300.0)])
+@pytest.mark.slow
 def test_a_patch_reaches_a_label_or_a_value_and_is_saved_with_it(request, task, target, tmp_path):
     model, black = request.getfixturevalue(task), np.zeros((2, *SHAPE), np.float32)
     jp.save_patch(jp.train_patch(model, black, target, size=8, steps=60), tmp_path / "patch.png")
@@ -167,6 +170,7 @@ def test_the_margin_is_positive_exactly_where_the_label_holds(seed, head):
 
 @pytest.mark.parametrize("explain", [jp.wavelet_mask, jp.shearlet_mask])
 @pytest.mark.parametrize(("task", "target"), [("binary", None), ("multilabel", "green")])
+@pytest.mark.slow
 def test_masks_on_coefficients_keep_the_outputs_own_evidence(request, explain, task, target):
     kept = np.asarray(explain(request.getfixturevalue(task), IMAGE, target).perturbed[0])
     assert kept[GREEN, 1].mean() > 2 * kept[RED, 0].mean() + 0.2
@@ -181,6 +185,7 @@ def test_masks_on_coefficients_keep_the_outputs_own_evidence(request, explain, t
     ],
 )
 @pytest.mark.parametrize("explain", [jp.grad_cam, partial(jp.meaningful_perturbation, guide=0.95)])
+@pytest.mark.slow
 def test_grad_cam_and_the_guided_mask_work_behind_a_defence(binary, wrap, explain):
     saliency = np.asarray(explain(wrap(binary), IMAGE).saliency[0])
     assert saliency[GREEN].mean() > 2 * saliency[RED].mean() + 0.2

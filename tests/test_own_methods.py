@@ -61,6 +61,7 @@ def test_the_examples_are_short(name):
 
 
 @pytest.mark.parametrize("attack", [worst_case, MOMENTUM, ["pgd", partial(worst_case, scale=1.0)]])
+@pytest.mark.slow
 def test_a_users_attack_gives_the_exact_curve(attack):
     curve = jp.robustness(MODEL, IMAGES, LABELS, eps=RADII, attack=attack)
     np.testing.assert_array_equal(curve.robust, np.array(RADII)[:, None] < LEAST)
@@ -103,6 +104,7 @@ def test_plain_functions_are_swept():
     assert jp.contact_sheet(maps).width > 0
 
 
+@pytest.mark.slow
 def test_plain_functions_stream_into_run_folders():
     attacked = jp.run_files(worst_case, MODEL, DATA, "attack", eps=RADII[1], save_every=4)
     assert [row["success"] for row in attacked] == (RADII[1] > LEAST).tolist()
@@ -147,6 +149,7 @@ def test_a_run_resumes_only_with_the_same_code_and_settings():
         jp.run_files(partial(_defined(source), std=2), MODEL, DATA, "run", figures=0)
 
 
+@pytest.mark.slow
 def test_the_example_attack_runs_in_every_command(run, table):  # noqa: F811
     options = "--method", MOMENTUM, "--decay", 0.5, "--eps", "100/255", "--target", 4
     assert "eps 100/255" in run("attack", *options, "--set", "norm=linf", "--out", "a")

@@ -9,6 +9,7 @@ from tests.helpers import assert_close, linear_model, random_array
 LINEAR = linear_model((20, 24, 3), 4, 0.1 * random_array(1440, 4))
 
 
+@pytest.mark.slow
 def test_twelve_settings_compile_once_and_equal_separate_calls(images, compilations):
     grid = {"l1": [0.5, 2, 8], "lr": [0.05, 0.2], "steps": [3, 5]}
     options = {"noise_samples": 1, "ids": [7, 8]}
@@ -35,6 +36,7 @@ def test_twelve_settings_compile_once_and_equal_separate_calls(images, compilati
         (jp.meaningful_perturbation, {"noise_std": [0, 0.5], "decay": [0, 1]}, "mask"),
     ],
 )
+@pytest.mark.slow
 def test_other_methods_sweep_the_same_way(images, method, grid, field):
     labels = np.array([0, 1, 2])
     found = jp.sweep(method, LINEAR, images[:3], labels, grid=grid, steps=3)

@@ -28,6 +28,7 @@ def patched(model, images, **moves):
         (partial(patched, shape="round", max_angle=20, scales=(0.9, 1.1)), None),
     ],
 )
+@pytest.mark.slow
 def test_results_do_not_depend_on_x64(model, images, method, field):
     def run():
         found = method(model, images[:2])

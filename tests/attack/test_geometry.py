@@ -91,6 +91,7 @@ def test_squares_pattern_is_autoattacks(norm, side):
 @pytest.mark.float32
 @pytest.mark.parametrize("norm", ORDERS)
 @pytest.mark.parametrize("scale", [1, 30])
+@pytest.mark.slow
 def test_min_norm_finds_a_linear_models_least_distance(norm, scale):
     """With `scale` the images lie much nearer to the boundary, for the size of the gradient."""
     weights, images = random_array(SIZE, 2), _pixels(np.random.default_rng(0), 8, *SHAPE)

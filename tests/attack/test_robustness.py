@@ -18,6 +18,7 @@ WEIGHTS = random_array(60, 2)
 IMAGES = np.random.default_rng(0).uniform(0.3, 0.7, (40, *SHAPE)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_a_linear_models_curve_is_the_exact_one():
     model, eps = linear_model(SHAPE, 2, WEIGHTS), np.array([0.02, 0, 0.005, 0.1, 0.02])
     gap = (IMAGES.reshape(40, -1) - 0.5) @ (WEIGHTS[:, 1] - WEIGHTS[:, 0])

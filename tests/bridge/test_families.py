@@ -56,6 +56,7 @@ def marked(name, shape, layer):
 
 
 @pytest.mark.parametrize(("name", "shape", "layer"), [marked(*family) for family in FAMILIES])
+@pytest.mark.slow
 def test_family(name, shape, layer):
     source = tb.load_source(name, pretrained=False, input_shape=shape, classes=7)
     if name in STAGES_AND_BLOCKS_KEPT:

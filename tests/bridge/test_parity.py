@@ -60,6 +60,7 @@ def test_a_true_conversion_passes_and_the_module_is_untouched(network):
     torch.testing.assert_close(network.state_dict(), before)
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_lowerings_value_is_located(network, restored_tables):
     tb.register_lowering(torch.ops.aten.tanh)(lambda x: jnp.tanh(1.001 * x))
     parity = tb.compare(network, tb.convert(network, SHAPE))

@@ -37,6 +37,7 @@ def save_network(folder, processor, **settings):
         ("ViT", {"size": 32, "rescale_factor": 1.0, "do_normalize": False}),
     ],
 )
+@pytest.mark.slow
 def test_the_logits_are_those_behind_the_models_own_processor(tmp_path, family, settings):
     processor = getattr(transformers, f"{family}ImageProcessor")(**settings)
     network = save_network(tmp_path, processor, num_labels=4)

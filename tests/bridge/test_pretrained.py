@@ -27,12 +27,14 @@ def pretrained(request):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_top1_from_the_files_is_timms(pretrained, shared, photographs):
     name, _, model = pretrained
     expected = json.loads((shared / "golden/imagenet200_top1.json").read_text())[name]
     assert model(jp.load_images(photographs, model)).argmax(1).tolist() == expected
 
 
+@pytest.mark.slow
 def test_logits_and_gradients_are_as_good_as_torchs(pretrained, photographs):
     _, module, model = pretrained
     pixels = jp.load_images(photographs[:4], model)
@@ -48,6 +50,7 @@ def test_logits_and_gradients_are_as_good_as_torchs(pretrained, photographs):
         assert relative_error(our_gradient, exact) < 3 * max(relative_error(gradient, exact), 3e-3)
 
 
+@pytest.mark.slow
 def test_preprocessing_is_timms_to_the_bit(resnet18, resnet18_source, photographs):
     config = timm.data.resolve_data_config(model=resnet18_source.module)
     transform = timm.data.create_transform(**config, normalize=False)

@@ -33,6 +33,7 @@ def cropping(model, tmp_path_factory):
         ("--eps 0.5/255", 0.5 / 255, ".npy"),
     ],
 )
+@pytest.mark.slow
 def test_a_saved_file_is_what_its_row_says(cli, photo, table, cropping, options, eps, suffix):
     model, path = cropping
     files = [photo(f"in/{index}.png", index, (40, 50)) for index in range(2)]

@@ -86,6 +86,7 @@ def test_help_imports_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_a_damaged_program_cache_heals(launch, photo, model_file, tmp_path):
     def explain(out):
         options = "--model", model_file, "--method", "grad-cam", "--figures", 0, "--out", out

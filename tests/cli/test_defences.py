@@ -27,6 +27,7 @@ def grey(cli):
     return models, images, labels
 
 
+@pytest.mark.slow
 def test_an_attack_through_defences_is_tried_on_each_judge(cli, grey, table):
     models, images, labels = grey
     Path("my_defence.py").write_text("def dim(x, by=1.0):\n    return 0.5 + (x - 0.5) / by\n")

@@ -29,6 +29,7 @@ def snapshot(folder):
     ("method", "function"),
     [("pixel-mask", jp.pixel_mask), ("meaningful", jp.meaningful_perturbation)],
 )
+@pytest.mark.slow
 def test_the_run_folder_holds_what_the_api_gives(explain, photo, table, model, method, function):
     explain(
         photo("cat.png"),
@@ -176,6 +177,7 @@ def test_the_demo_finds_the_tie(cli, table):
         assert saliency[135:, 65:165].mean() > 3 * saliency[:135].mean()
 
 
+@pytest.mark.slow
 def test_several_methods_are_compared_as_in_python(cli, photo, table, model, model_file, tmp_path):
     files = [photo(f"photos/{name}.png", seed) for seed, name in enumerate("abc")]
     command = ["explain", "photos", "--model", model_file, "--method", "layer-cam, occlusion"]

@@ -25,6 +25,7 @@ def test_a_sweep_writes_a_tidy_table_and_a_sheet(cli, photo, table, model, model
     assert Image.open("run/sweep.png").width > Image.open("run/pictures/2-b/sweep.png").width
 
 
+@pytest.mark.slow
 def test_explain_adds_scores_to_its_rows(cli, photo, table, model, model_file, tmp_path):
     (tmp_path / "boxes.json").write_text(json.dumps({"Photos\\A.PNG": [[0, 0, 24, 20]]}))
     names = [photo("photos/a.png"), photo("photos/b.png", 1)]

@@ -54,6 +54,7 @@ def _contents(folder):
     return files, Path(folder, "log.txt").read_text(), sorted(os.listdir(folder))
 
 
+@pytest.mark.slow
 def test_it_writes_the_authors_files(cli, table):
     output = _run(cli, "--epochs 6 --schedule 4 5 --wd 1e-4 --attack pgd --eps 0.01,1 -c run")
     header, *rows = Path("run/log.txt").read_text().splitlines()
@@ -100,6 +101,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_the_users_own_network_trains_resumes_and_goes_back(cli, table):
     Path("net.py").write_text(NET)
     options = "train -d bars.npz --model net.py:build --mean 0.2 --std 0.3 --optimizer AdamW"
@@ -150,6 +152,7 @@ class _Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_run_that_dies_at_any_write_resumes_to_the_same_end(cli, monkeypatch):
     options = "--epochs 2 --schedule 1 --attack none"
     monkeypatch.setattr("jaxperturb.training.folder.TrainFolder.write_plot", lambda *_: None)

@@ -22,6 +22,7 @@ TINY = (
 )
 
 
+@pytest.mark.slow
 def test_a_true_model_passes_every_check(cli, photo):
     output = cli("validate", photo("a.png"), *TINY, "--layers")
     rows = (

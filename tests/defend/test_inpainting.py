@@ -77,6 +77,7 @@ class Paint(nn.Module):
         return image + hole * self.colour
 
 
+@pytest.mark.slow
 def test_any_module_paints_out_what_is_found_and_is_copied(gullible, scenes):
     inpainter = tb.load_inpainter(module := Paint())
     module.colour.data += 0.25

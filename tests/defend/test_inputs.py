@@ -67,6 +67,7 @@ DEFENDERS = {
 
 
 @pytest.mark.parametrize("name", DEFENDERS)
+@pytest.mark.slow
 def test_gradients_get_through_and_no_image_depends_on_its_batch_mates(name):
     model = DEFENDERS[name](MODEL)
     assert model.stochastic == (name in ("noise", "resize", "two", "noise from a key"))

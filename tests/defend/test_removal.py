@@ -26,6 +26,7 @@ FLAT = np.broadcast_to(np.float32([0.7, 0.3, 0.7]), NOISE.shape)
 
 
 @pytest.mark.parametrize("patch", [NOISE, FLAT], ids=["rough", "smooth"])
+@pytest.mark.slow
 def test_a_square_is_boxed_to_the_pixel_and_only_it_is_filled(gullible, scenes, patch):
     patched = np.asarray(jp.apply_patch(scenes, patch, CORNERS))
     defence = jp.remove_patch(gullible, patched)
@@ -150,6 +151,7 @@ def test_the_search_for_a_rectangle_is_exact():
     assert_close(score, sums[best] / np.sqrt(2 * (b - t + r - lf)))
 
 
+@pytest.mark.slow
 def test_the_defended_model_has_the_defences_logits_and_the_fills_gradient(gullible, scenes):
     images = np.concatenate([jp.apply_patch(scenes[:2], NOISE, CORNERS[:2]), scenes[2:]])
     defence, model = jp.remove_patch(gullible, images), jp.defended(gullible)
@@ -178,6 +180,7 @@ def test_stealth_lowers_the_score_that_the_defence_gives_a_patch(gullible, scene
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_published_boxes_are_opencvs_on_resnet18(resnet18, resnet18_source, photographs):
     clean = jp.load_images(photographs[:4], resnet18)
     images = np.concatenate([clean, with_noise_patch(clean)])
@@ -203,6 +206,7 @@ def _roughest(x):
 
 
 @pytest.mark.parametrize(("side", "channels"), [(28, 1), (32, 3), (48, 1), (160, 3)])
+@pytest.mark.slow
 def test_a_patch_of_the_usual_fraction_is_boxed_at_any_size(side, channels):
     clean, size = sample_images((side, side, channels), 4), round(side * 66 / 224)
     patch = np.random.default_rng(0).integers(0, 2, (size, size, channels)).astype(np.float32)

@@ -53,6 +53,7 @@ def test_occlusion_equals_captums(captum, module, model, images, normalised, win
     assert_close(ours.attribution, channels_last(theirs)[..., :1], 2e-4)
 
 
+@pytest.mark.slow
 def test_smooth_grad_equals_captums_up_to_its_draws(captum, module, model, images):
     on_pixels, pixels = Normalized(module, model.mean, model.std), channels_first(images[:1])
     saliency = captum.Saliency(on_pixels)

@@ -36,6 +36,7 @@ def test_blending_band_by_band_has_all_gradients_of_the_plain_form(colours):
 
 
 @pytest.mark.parametrize("explain", [jp.wavelet_mask, jp.shearlet_mask])
+@pytest.mark.slow
 def test_half_a_mask_retains_half_the_norm_and_all_the_entropy(explain):
     model = linear_model((9, 11, 1), 3)
     images = 0.8 * np.random.default_rng(0).random((2, 9, 11, 1), np.float32)

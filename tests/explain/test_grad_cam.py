@@ -23,6 +23,7 @@ def peer_maps(module, model, layer, pixels, targets=None, **options):
         return peer(channels_first(pixels), classes)
 
 
+@pytest.mark.slow
 def test_resnet50_equals_pytorch_grad_cam():
     source = tb.load_source("resnet50.a1_in1k")
     model, pixels = source.classifier(), sample_images((224, 224, 3), 2)

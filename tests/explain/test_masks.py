@@ -31,6 +31,7 @@ DRIVERS = [jp.pixel_mask, jp.meaningful_perturbation]
         jp.MeaningfulPerturbation(mask_size=6, objective="log", game="preservation", jitter=1),
     ],
 )
+@pytest.mark.slow
 def test_every_option_matches_the_reference(model, module, images, method):
     pixels_module = Normalized(module, model.mean, model.std)
     ours, theirs = replay_mask_method(method, model, pixels_module, images[:2], steps=3, samples=2)
@@ -40,6 +41,7 @@ def test_every_option_matches_the_reference(model, module, images, method):
 
 
 @pytest.mark.parametrize("method", [jp.PixelMask(), jp.MeaningfulPerturbation(noise_std=0.2)])
+@pytest.mark.slow
 def test_loss_and_gradient_match_the_reference_on_resnet18(resnet18, resnet18_source, method):
     image = jp.load_images(sample_photograph(), resnet18)
     pixels_module = Normalized(resnet18_source.module, resnet18.mean, resnet18.std)
@@ -64,6 +66,7 @@ def test_saturated_pixels_still_get_a_gradient(model, module):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_the_pure_level_works_under_jit_vmap_and_grad(model, images, method):
     def two_steps(method, model, image, key):
         state = method.init(model, image, mask_init=0.5)
@@ -104,6 +107,7 @@ def spot_model(gain):
         (jp.meaningful_perturbation, {}),
     ],
 )
+@pytest.mark.slow
 def test_masks_find_the_only_region_that_matters(explain, options, game, gain):
     """At a gain of 60 the probability rounds to 1, where the published objectives are flat."""
     model, image = spot_model(gain)
@@ -114,6 +118,7 @@ def test_masks_find_the_only_region_that_matters(explain, options, game, gain):
 
 
 @pytest.mark.parametrize("explain", DRIVERS)
+@pytest.mark.slow
 def test_the_result_describes_what_the_model_saw(model, images, explain):
     found = explain(model, images, ["tabby", 1, 2, 3, 4], steps=20)
     assert found.targets.tolist() == [8, 1, 2, 3, 4]

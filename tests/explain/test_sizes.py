@@ -28,6 +28,7 @@ def digits(shared, mnist):
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("explain", [jp.grad_cam, *MASKS])
+@pytest.mark.slow
 def test_the_defaults_lie_on_a_digits_strokes_and_beat_the_centre(digits, explain):
     model, images, labels, centre = digits
     found = explain(model, images, labels)
@@ -39,6 +40,7 @@ def test_the_defaults_lie_on_a_digits_strokes_and_beat_the_centre(digits, explai
 
 
 @pytest.mark.parametrize("explain", MASKS)
+@pytest.mark.slow
 def test_a_model_that_ignores_its_input_gets_an_empty_map_that_says_why(explain):
     images = np.random.default_rng(0).random((2, 14, 18, 1), np.float32)
     found = explain(jp.Classifier(_constant), images, [0, 2])
@@ -48,6 +50,7 @@ def test_a_model_that_ignores_its_input_gets_an_empty_map_that_says_why(explain)
 
 
 @pytest.mark.parametrize("spacing", [1, 3])
+@pytest.mark.slow
 def test_extremal_masks_prefer_no_place(spacing):
     image, model = np.full((1, 18, 24, 1), 0.5, np.float32), jp.Classifier(_constant)
     options = {"area": 0.1, "spacing": spacing, "mask_sigma": 3.0 * spacing}
@@ -66,6 +69,7 @@ def _spot(x):
 
 @pytest.mark.parametrize("side", [28, pytest.param(512, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("explain", MASKS)
+@pytest.mark.slow
 def test_the_default_fill_removes_evidence_that_a_blur_keeps(explain, side):
     image, spot = np.zeros((1, side, side, 1), np.float32), slice(5 * side // 8, 7 * side // 8)
     image[:, spot, spot] = 0.5
@@ -76,6 +80,7 @@ def test_the_default_fill_removes_evidence_that_a_blur_keeps(explain, side):
 @pytest.mark.parametrize(
     ("side", "gap", "hit"), [(28, 1, 1), (28, 3, 0), (448, 29, 1), (448, 31, 0)]
 )
+@pytest.mark.slow
 def test_the_pointing_games_tolerance_follows_the_size(side, gap, hit):
     image, maps = np.zeros((1, side, side, 1), np.float32), np.zeros((1, side, side))
     maps[0, 0, 9 + gap] = 1

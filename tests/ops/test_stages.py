@@ -36,6 +36,7 @@ class Net(nn.Module):
 @pytest.fixture(params=[nn.ReLU, nn.SiLU])
 def pair(request, monkeypatch):
     monkeypatch.setattr(stages, "_MIN_EARLY_VALUES", 1)
+    monkeypatch.setattr(stages, "_MIN_EARLY_PIXELS", 1)
     module = Net(request.param).eval()
     return module, tb.convert(module, SHAPE)
 

@@ -105,6 +105,7 @@ def _shown(folder):
 
 
 @pytest.mark.parametrize("is_kill", [True, False])
+@pytest.mark.slow
 def test_a_run_keeps_whole_batches_and_resumes_to_the_same_files(is_kill):
     whole = _attack("whole", figures=1)
     Path("empty").mkdir()
@@ -119,6 +120,7 @@ def test_a_run_keeps_whole_batches_and_resumes_to_the_same_files(is_kill):
 
 
 @pytest.mark.parametrize("is_kill", [True, False])
+@pytest.mark.slow
 def test_an_overwrite_leaves_the_old_or_the_new_run_whole(is_kill):
     def overwrite(out):
         _attack(out, 0.1, floats=True, figures=0, overwrite=True)
@@ -148,6 +150,7 @@ def _models(folder):
     return weights, Path(folder, "log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_training_that_replaces_another_leaves_one_of_them_whole(monkeypatch):
     monkeypatch.setattr("jaxperturb.training.folder.TrainFolder.write_plot", lambda *_: None)
     pixels = np.random.default_rng(0).integers(0, 256, (20, 16, 16), np.uint8)

@@ -70,6 +70,7 @@ def _sort(browser, order):
     Select(browser.find_element(By.ID, "sort")).select_by_visible_text(order)
 
 
+@pytest.mark.slow
 def test_the_gallery_sorts_filters_and_turns_pages(browser, run):
     browser.get((run.path / "report.html").as_uri())
     rows = [row for row in run.rows if row["status"] == "ok"]

@@ -50,6 +50,7 @@ def _batches_done(out):
     return Path(out, "journal/host-0.jsonl").read_text().count('{"batch"')
 
 
+@pytest.mark.slow
 def test_a_run_holds_what_the_method_gives_and_loads_back():
     model = linear_model(SHAPE, 3, -LINEAR.weights)
     _run("run", model, labels="folders", seed=5)

@@ -212,6 +212,7 @@ def test_an_output_that_was_zeroed_is_made_again():
     assert file.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_boxes_match_in_any_unicode_form_and_must_meet_the_image(model):
     Image.fromarray(PIXELS[0]).resize((24, 20)).save("cafe\u0301.png")
     np.save("array.npy", np.zeros((20, 24, 3), np.float32) + 0.5)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
+import jax
 from jax import Array
 
 from jaxperturb.model.graph.plain_operators import (
@@ -28,7 +29,6 @@ from jaxperturb.ops.blocked_conv import blocked_conv
 from jaxperturb.ops.cpu import activations, planar
 from jaxperturb.ops.cpu.batch_norm import batch_norm as cpu_batch_norm
 from jaxperturb.ops.cpu.frozen_conv import ConvPlan, frozen_conv
-from jaxperturb.ops.cpu.fusion import materialize
 from jaxperturb.ops.cpu.gabor import grouped_layer, planar_layer
 from jaxperturb.ops.cpu.trained_conv import trained_conv, trained_matmul
 from jaxperturb.ops.gates import gate
@@ -74,7 +74,7 @@ FROZEN: dict[str, Operator] = {
     **{f"lean_{op}": partial(_cpu_gate, op) for op in _GATES},
     **{f"lean_{op}": partial(activations.soft_gate, PLAIN[op]) for op in _SOFT_GATES},
     "lean_silu": partial(activations.soft_gate, activations.silu),
-    "lean_mean": lambda x, *, axes: materialize(x).mean(axes),
+    "lean_mish": jax.checkpoint(PLAIN["mish"]),
     "lean_standardize": lambda x, *, axes, eps: activations.standardize(axes, eps, x),
     "lean_softmax": lambda x, *, axis: activations.softmax(axis, x),
     "lean_gabor": partial(run_gabor, grouped_layer),

@@ -21,6 +21,8 @@ from jaxperturb.types import AnyArray, PyTree
 
 # With fewer activations than this in one image's early layers, a whole chunk stays in the cache.
 _MIN_EARLY_VALUES = 2**20
+# A feature map with fewer pixels makes, by itself, too few rows for an efficient matrix product.
+_MIN_EARLY_PIXELS = 2**11
 # An activation costs about this many times the memory traffic of a weight, which is only read.
 _ACTIVATION_TRAFFIC = 3
 # The most images in a chunk, and the most activations that their late layers may have.
@@ -69,7 +71,8 @@ def plan_stages(nodes: Sequence[Node], weights: Mapping[str, AnyArray]) -> Stage
         key=lambda cut: _ACTIVATION_TRAFFIC * activations[cut] - read[cut],
         default=0,
     )
-    if activations[early] < _MIN_EARLY_VALUES:
+    maps = [prod(node.shape[:2]) for node in nodes[:early] if len(node.shape) == 3]
+    if activations[early] < _MIN_EARLY_VALUES or max(maps) < _MIN_EARLY_PIXELS:
         return None
     late_values = max(activations[-1] - activations[early], 1)
     return Stages(early, power_of_two_within(_MAX_LATE_VALUES / late_values, _MAX_IMAGES))
