@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
+from inspect import signature
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +35,9 @@ def _attack(name: str) -> Callable[..., object]:
     method = registry.load_method(name, registry.ATTACKS)
     if name == "fool":
         return partial(method, targets=TARGET, quantize=True)
-    # The command rounds to 8 bits, except where it looks for the least distance.
-    return partial(method, labels=None, **({} if name == "min-norm" else {"quantize": True}))
+    # The command rounds to 8 bits in the attacks that can.
+    rounding = {"quantize": True} if "quantize" in signature(method).parameters else {}
+    return partial(method, labels=None, **rounding)
 
 
 def _evaluate(model: jp.Classifier, images: np.ndarray) -> object:

@@ -45,7 +45,7 @@ FAMILIES = {
     "DenseNet-121": "torchvision:densenet121",
     "VGG11": "torchvision:vgg11",
     "ConvNeXt-T": "torchvision:convnext_tiny",
-    "ViT-B/32": "torchvision:vit_b_32",
+    "ViT-S/16": "vit_small_patch16_224",
 }
 
 
@@ -181,8 +181,8 @@ def forward(figures: Figures) -> dict[str, str]:
     for title, model in FAMILIES.items():
         result = figures.of(Row(title, "forward", model), skip=SKIPPED_FORMS)
         peer = f"{result['ratios'][ONNX_RUNTIME]:.2f}x"
-        rows.append([title, *_speed_cells(result), peer, *_efficiency_cells(result, 1 / 2)])
-    header = "Model", *SPEED_HEADER, "Against ONNX Runtime", *EFFICIENCY_HEADER
+        rows.append([title, *_speed_cells(result), peer, f"{result['in_products']:.0%}"])
+    header = "Model", *SPEED_HEADER, "Against ONNX Runtime", "In products"
     return {"forward": markdown(header, rows)}
 
 
