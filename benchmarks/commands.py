@@ -44,6 +44,11 @@ def _evaluate(model: jp.Classifier, images: np.ndarray) -> object:
     return jp.robustness(model, images, model(images).argmax(1))
 
 
+def _patch_each(model: jp.Classifier, images: np.ndarray) -> object:
+    corners = np.full((len(images), 2), 4)
+    return jp.train_patch(model, images, TARGET, corners=corners, steps=PATCH_STEPS)
+
+
 def methods() -> dict[str, Callable[..., object]]:
     """Return each command's arguments, and the call that does the same work."""
     calls: dict[str, Callable[..., object]] = {}
@@ -53,9 +58,7 @@ def methods() -> dict[str, Callable[..., object]]:
         target = f" --target {TARGET}" if name == "fool" else ""
         calls[f"attack --method {name}{target}"] = _attack(name)
     calls["evaluate"] = _evaluate
-    calls[f"patch --target {TARGET} --steps {PATCH_STEPS}"] = partial(
-        jp.train_patch, target=TARGET, steps=PATCH_STEPS
-    )
+    calls[f"patch --target {TARGET} --corner 4,4 --steps {PATCH_STEPS}"] = _patch_each
     calls["defend"] = jp.remove_patch
     calls["defend --method certified"] = jp.certify_patch
     return calls
