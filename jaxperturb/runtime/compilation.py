@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxperturb.ops.backend import default_device, full_float32, is_gpu
 from jaxperturb.runtime.devices import Capacity, check_memory, compiler_options, device_of
@@ -257,7 +257,7 @@ class Programs:
         rest = iter(parts)
         first = list(islice(rest, 2))
         # JAX would compile once for NumPy's arrays, and again for those on a device.
-        example = shapes_of(first[0], SingleDeviceSharding(self.capacity.device))
+        example = shapes_of(first[0], make_single_device_sharding(self.capacity.device))
         program = partial(self.find(function, *shared, *example, **static), *shared)
 
         def call(part: tuple) -> PyTree:
