@@ -171,7 +171,8 @@ def _cpu_capacity(devices: tuple[jax.Device, ...], footprint: Footprint, memory:
     # Up to four images share the cost of reading the weights; more only fall out of the caches.
     # Scratch memory is paged in anew for every call, so large activations get fewer.
     max_bytes = max(_MAX_CPU_CHUNK_BYTES, 2 * footprint.weights)
-    sharing = min(4 * footprint.activations, _ACTIVATIONS_PER_WEIGHT * footprint.weights)
+    weights = footprint.weights or inf  # a JAX function may hold its weights out of sight
+    sharing = min(4 * footprint.activations, _ACTIVATIONS_PER_WEIGHT * weights)
     chunk_bytes = min(max(sharing, _MIN_CPU_CHUNK_BYTES), max_bytes)
     chunk = power_of_two_within(chunk_bytes / footprint.activations, _MAX_CPU_CHUNK)
     chunk = power_of_two_within(_MAX_CPU_HELD_BYTES / max(footprint.held, 1), chunk)
