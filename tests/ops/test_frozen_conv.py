@@ -114,6 +114,7 @@ def test_a_wide_stem_gradient_is_widened_only_without_avx512(avx512, kernel, mon
         (square(3, 2, 1), (48, 96), 6, 1),
         (square(1), (96, 60), 12, 3),
         (square(3, 1, 1), (208, 208), 13, 13),
+        (square(3, 1, 1), (32, 64), 32, 32),
     ],
 )
 def test_narrow_groups_are_joined_on_large_maps(window, channels, groups, joined):

@@ -165,7 +165,8 @@ def _join_narrow_groups(weight: AnyArray, groups: int) -> tuple[AnyArray, int]:
     block-diagonal matrix. Returns the new weights and the new number of groups.
     """
     inputs, outputs = weight.shape[2:]
-    if inputs >= MANY_CHANNELS:
+    is_depthwise = inputs == 1
+    if is_depthwise or inputs >= MANY_CHANNELS:
         return weight, groups
     divisors = [count for count in range(2, groups + 1) if groups % count == 0]
     counts = [count for count in divisors if MANY_CHANNELS <= count * inputs <= 2 * MANY_CHANNELS]
